@@ -1,0 +1,1 @@
+"""Fast, exactly specified matrix products for PyTorch, written in Triton."""

@@ -1,0 +1,1 @@
+"""The names that every layer shares: kinds of element, errors, preferences."""

@@ -1,0 +1,38 @@
+"""Status codes, and the exception that stands for each."""
+
+from enum import IntEnum
+
+
+class Status(IntEnum):
+    SUCCESS = 0
+    MISALIGNED_OPERAND = 1
+    INVALID_PROBLEM = 2
+    NOT_SUPPORTED = 3
+    WORKSPACE_TOO_SMALL = 4
+    INTERNAL = 5
+
+
+class BaracudaError(RuntimeError):
+    """The base of every error that the library raises. A `RuntimeError`, as torch's own products raise."""
+
+    status = Status.INTERNAL
+
+
+class MisalignedOperandError(BaracudaError, ValueError):
+    status = Status.MISALIGNED_OPERAND
+
+
+class InvalidProblemError(BaracudaError, ValueError):
+    status = Status.INVALID_PROBLEM
+
+
+class NotSupportedError(BaracudaError):
+    status = Status.NOT_SUPPORTED
+
+
+class WorkspaceError(BaracudaError, ValueError):
+    status = Status.WORKSPACE_TOO_SMALL
+
+
+class InternalError(BaracudaError):
+    """Compiling, loading or launching a kernel failed."""
