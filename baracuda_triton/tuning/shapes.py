@@ -1,0 +1,181 @@
+"""A product as a user names it: sizes, types and epilogue, with no strides and no tensors."""
+
+import dataclasses
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ..problem import HOST, Device, Grouping, Problem, arithmetic_for, device_for
+from ..problem.checks import check_supported
+from ..selection.user_tables import layout_of
+from ..verification import dense_problem
+from ..vocabulary.errors import InvalidProblemError
+from ..vocabulary.kinds import ActivationKind, ElementKind
+
+TypeName = str | torch.dtype | ElementKind
+
+_RESULT_TYPES = {
+    "f16": torch.float16,
+    "bf16": torch.bfloat16,
+    "f32": torch.float32,
+    "f64": torch.float64,
+    "s8": torch.int8,
+    "u8": torch.uint8,
+    "i32": torch.int32,
+    "e4m3": torch.float8_e4m3fn,
+    "e5m2": torch.float8_e5m2,
+}
+_TYPE_NAMES = {dtype: name for name, dtype in _RESULT_TYPES.items()}
+_OPERAND_TYPES = ("f32", *map(str, ElementKind))
+_SYNONYMS = {
+    **{str(dtype).removeprefix("torch."): name for dtype, name in _TYPE_NAMES.items()},
+    **{"fp16": "f16", "half": "f16", "fp32": "f32", "float": "f32", "fp64": "f64", "double": "f64", "s32": "i32"},
+    **{"i8": "s8", "int4": "s4", "uint4": "u4", "fp8_e4m3": "e4m3", "fp8_e5m2": "e5m2"},
+}
+
+CHOICES: Mapping[str, tuple[str, ...]] = {
+    "dtype": _OPERAND_TYPES,
+    "b_dtype": _OPERAND_TYPES,
+    "out_dtype": tuple(_RESULT_TYPES),
+    "bias_dtype": tuple(_RESULT_TYPES),
+    "precision": ("ieee", "tf32", "split"),
+    "layout": tuple(a + b + d for d in "rc" for a in "rc" for b in "cr"),
+    "grouping": tuple(str(grouping) for grouping in Grouping if grouping is not Grouping.NONE),
+    "activation": tuple(map(str, ActivationKind)),
+}
+SMALLEST: Mapping[str, int] = {"m": 1, "n": 1, "k": 0, "batch": 1, "groups": 0, "scale_group": 0}
+
+
+def _option(default: Any, meaning: str) -> Any:
+    return dataclasses.field(default=default, kw_only=True, metadata={"help": meaning})
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    """An M x K by K x N product. Its fields are also the command's options and a shape list's columns."""
+
+    m: int
+    n: int
+    k: int
+    dtype: TypeName = _option("bf16", "the type of A, and of B unless that is named")
+    b_dtype: TypeName | None = _option(None, "the type of B, for quantised weights or mixed fp8")
+    out_dtype: TypeName | None = _option(None, "the type of the result, if not the usual one")
+    precision: str | None = _option(None, "the math for f32 operands, if not what torch's own switch says")
+    layout: str = _option("rcr", "row- or column-major for A, B and D; rcr is a linear layer's")
+    batch: int = _option(1, "the number of equal products")
+    groups: int = _option(0, "the number of uneven groups; the size that they split is then their total")
+    grouping: str = _option("rows", "what the groups split: M, N, K, or a table of separate matrices")
+    scales: bool = _option(False, "scale the rows and columns")
+    scale_group: int = _option(0, "values of K under one scale, for 4-bit weights")
+    c: bool = _option(False, "add beta * C")
+    bias: bool = _option(False, "add a bias")
+    bias_dtype: TypeName | None = _option(None, "the type of the bias, if not that of 16- to 64-bit operands, or f32")
+    activation: str | ActivationKind | None = _option(None, "the function applied last")
+    gated: bool = _option(False, "the N columns are [gate | up]")
+    preactivation: bool = _option(False, "also store the activation's input, as a training step does")
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            object.__setattr__(self, field.name, _normalised(field, getattr(self, field.name)))
+        if self.groups and self.batch > 1:
+            raise InvalidProblemError(f"batch = {self.batch} and groups = {self.groups} exclude each other")
+        if self.grouping != "rows" and not self.groups:
+            raise InvalidProblemError(f"grouping = {self.grouping} needs a number of groups")
+        if self.bias_dtype and not self.bias:
+            raise InvalidProblemError(f"bias_dtype = {self.bias_dtype} needs bias to be set")
+        if self.precision and self.dtype != "f32":
+            raise InvalidProblemError(f"precision = {self.precision} is for dtype f32, not for {self.dtype}")
+        check_supported(self.problem(HOST))
+
+    def problem(self, device: Device | torch.device | str | None = None) -> Problem:
+        """The product on densely stored operands; by default on the current GPU, or the host where there is none."""
+        a_kind, b_kind = self._kind(self.dtype), self._kind(self.b_dtype or self.dtype)
+        usual_result = arithmetic_for(a_kind, b_kind).outputs[0]
+        usual_bias = a_kind.dtype if a_kind.dtype.itemsize > 1 else torch.float32
+        problem = dense_problem(
+            device if isinstance(device, Device) else device_for(device),
+            a_kind,
+            b_kind,
+            self.m,
+            self.n,
+            self.k,
+            layout=self.layout,
+            batch=self.groups or self.batch,
+            out_dtype=_RESULT_TYPES.get(str(self.out_dtype), usual_result),
+            bias=_RESULT_TYPES.get(str(self.bias_dtype), usual_bias) if self.bias else None,
+            activation=ActivationKind(self.activation) if self.activation else None,
+            gated=self.gated,
+            c=self.c,
+            scales=self.scales or self.scale_group > 0,
+            scale_group=self.scale_group,
+            split_f32=self.precision == "split",
+            grouping=Grouping(self.grouping) if self.groups else Grouping.NONE,
+        )
+        if not self.preactivation:
+            return problem
+        ungated = dataclasses.replace(self, gated=False, preactivation=False).problem(problem.device)
+        return problem._replace(preactivation=ungated.d, bare=False)
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Shape":
+        """The shape that shares a table entry with this problem."""
+        count, grouped = problem.outer * problem.batch, problem.grouping is not Grouping.NONE
+        usual_result = problem.d.dtype == problem.arithmetic.outputs[0]
+        usual_bias = problem.a.dtype if problem.a.dtype.itemsize > 1 else torch.float32
+        return cls(
+            problem.m,
+            problem.n,
+            problem.k,
+            dtype="f32" if problem.split_f32 else problem.a_kind,
+            b_dtype=None if problem.b_kind is problem.a_kind else problem.b_kind,
+            out_dtype=None if usual_result else problem.d.dtype,
+            precision="split" if problem.split_f32 else None,
+            layout=layout_of(problem),
+            batch=1 if grouped else count,
+            groups=count if grouped else 0,
+            grouping=str(problem.grouping) if grouped else "rows",
+            scales=bool(problem.scale_a or problem.scale_b),
+            scale_group=problem.scale_group,
+            c=problem.c is not None,
+            bias=problem.bias is not None,
+            bias_dtype=problem.bias.dtype if problem.bias and problem.bias.dtype != usual_bias else None,
+            activation=problem.activation,
+            gated=problem.gated,
+            preactivation=problem.preactivation is not None,
+        )
+
+    def __repr__(self) -> str:
+        named = [field.name for field in OPTIONS if getattr(self, field.name) != field.default]
+        options = "".join(f", {name}={getattr(self, name)!r}" for name in named)
+        return f"Shape({self.m}, {self.n}, {self.k}{options})"
+
+    def _kind(self, name: TypeName) -> ElementKind:
+        if name != "f32":
+            return ElementKind(name)
+        precision = self.precision or torch.backends.cuda.matmul.fp32_precision
+        return ElementKind.F32 if precision == "tf32" else ElementKind.F32_STRICT
+
+
+OPTIONS = tuple(field for field in dataclasses.fields(Shape) if field.kw_only)
+
+
+def _normalised(field: dataclasses.Field[Any], value: Any) -> Any:
+    """One spelling for each meaning, so that equal shapes compare equal."""
+    name = field.name
+    if name in SMALLEST:
+        if isinstance(value, bool) or not hasattr(value, "__index__") or value < SMALLEST[name]:
+            raise InvalidProblemError(f"{name} is {value!r} and must be a whole number, at least {SMALLEST[name]}")
+        return operator.index(value)
+    if name not in CHOICES:
+        if not isinstance(value, bool):
+            raise InvalidProblemError(f"{name} is {value!r} and must be True or False")
+        return value
+    word = str(value).strip().lower().removeprefix("torch.")
+    word = _SYNONYMS.get(word, word)
+    if word == "none" and field.default is None:
+        return None
+    if word not in CHOICES[name]:
+        raise InvalidProblemError(f"{name} is {value!r} and must be one of {', '.join(CHOICES[name])}")
+    return word
