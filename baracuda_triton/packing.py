@@ -72,7 +72,7 @@ pytree.register_pytree_node(
     lambda leaves, context: Packed(next(iter(leaves)), ElementKind(context[0]), context[1], context[2]),
     serialized_type_name="baracuda_triton.Packed",
     flatten_with_keys_fn=lambda packed: (
-        [(pytree.GetAttrKey("data"), packed.data)],  # type: ignore[list-item]
+        [(pytree.GetAttrKey("data"), packed.data)],
         [packed.kind.value, packed.dim, packed.length],
     ),
 )

@@ -158,7 +158,8 @@ class Workload:
 
     def _expect(self, name: str) -> Expectation:
         buffer = self.buffers[name]
-        plain = {"activation": None, "gated": False, "out_dtype": buffer.view.dtype} if name != "d" else {}
+        plain: dict[str, Any] = {} if name == "d" else {"activation": None, "gated": False}
+        plain["out_dtype"] = buffer.view.dtype
         if self.problem.grouping is Grouping.NONE:
             return expect(**self.arguments(self.parts[0]) | plain)
         # Outside every group, offsets give zeros and a table leaves what was there.
