@@ -6,6 +6,25 @@ import re
 from ..tuning.shapes import CHOICES, OPTIONS, SMALLEST, Shape
 from ..vocabulary.errors import InvalidProblemError
 
+_MEANINGS = {
+    "dtype": "the type of A, and of B unless that is named",
+    "b_dtype": "the type of B, for quantised weights or mixed fp8",
+    "out_dtype": "the type of the result, if not the usual one",
+    "precision": "the math for f32 operands, if not what torch's own switch says",
+    "layout": "row- or column-major for A, B and D; rcr is a linear layer's",
+    "batch": "the number of equal products",
+    "groups": "the number of uneven groups; the size that they split is then their total",
+    "grouping": "what the groups split: M, N, K, or a table of separate matrices",
+    "scales": "scale the rows and columns",
+    "scale_group": "values of K under one scale, for 4-bit weights",
+    "c": "add beta * C",
+    "bias": "add a bias",
+    "bias_dtype": "the type of the bias, if not that of 16- to 64-bit operands, or f32",
+    "activation": "the function applied last",
+    "gated": "the N columns are [gate | up]",
+    "preactivation": "also store the activation's input, as a training step does",
+}
+
 
 def add_shape_arguments(parser: argparse.ArgumentParser, required: bool = True) -> None:
     parser.add_argument(
@@ -13,7 +32,7 @@ def add_shape_arguments(parser: argparse.ArgumentParser, required: bool = True) 
     )
     group = parser.add_argument_group("the products")
     for field in OPTIONS:
-        flag, meaning = f"--{field.name.replace('_', '-')}", field.metadata["help"]
+        flag, meaning = f"--{field.name.replace('_', '-')}", _MEANINGS[field.name]
         if field.name in CHOICES:
             choices = ", ".join(f"{word} (default)" if word == field.default else word for word in CHOICES[field.name])
             group.add_argument(flag, metavar="NAME", help=f"{meaning}: {choices}")

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..problem import HOST, Device, Grouping, Problem, arithmetic_for, device_for
+from ..problem import HOST, Device, Grouping, Problem, device_for
 from ..problem.checks import check_supported
 from ..selection.user_tables import layout_of
 from ..verification import dense_problem
@@ -48,10 +48,6 @@ CHOICES: Mapping[str, tuple[str, ...]] = {
 SMALLEST: Mapping[str, int] = {"m": 1, "n": 1, "k": 0, "batch": 1, "groups": 0, "scale_group": 0}
 
 
-def _option(default: Any, meaning: str) -> Any:
-    return dataclasses.field(default=default, kw_only=True, metadata={"help": meaning})
-
-
 @dataclasses.dataclass(frozen=True)
 class Shape:
     """An M x K by K x N product. Its fields are also the command's options and a shape list's columns."""
@@ -59,22 +55,23 @@ class Shape:
     m: int
     n: int
     k: int
-    dtype: TypeName = _option("bf16", "the type of A, and of B unless that is named")
-    b_dtype: TypeName | None = _option(None, "the type of B, for quantised weights or mixed fp8")
-    out_dtype: TypeName | None = _option(None, "the type of the result, if not the usual one")
-    precision: str | None = _option(None, "the math for f32 operands, if not what torch's own switch says")
-    layout: str = _option("rcr", "row- or column-major for A, B and D; rcr is a linear layer's")
-    batch: int = _option(1, "the number of equal products")
-    groups: int = _option(0, "the number of uneven groups; the size that they split is then their total")
-    grouping: str = _option("rows", "what the groups split: M, N, K, or a table of separate matrices")
-    scales: bool = _option(False, "scale the rows and columns")
-    scale_group: int = _option(0, "values of K under one scale, for 4-bit weights")
-    c: bool = _option(False, "add beta * C")
-    bias: bool = _option(False, "add a bias")
-    bias_dtype: TypeName | None = _option(None, "the type of the bias, if not that of 16- to 64-bit operands, or f32")
-    activation: str | ActivationKind | None = _option(None, "the function applied last")
-    gated: bool = _option(False, "the N columns are [gate | up]")
-    preactivation: bool = _option(False, "also store the activation's input, as a training step does")
+    _: dataclasses.KW_ONLY
+    dtype: TypeName = "bf16"
+    b_dtype: TypeName | None = None
+    out_dtype: TypeName | None = None
+    precision: str | None = None
+    layout: str = "rcr"
+    batch: int = 1
+    groups: int = 0
+    grouping: str = "rows"
+    scales: bool = False
+    scale_group: int = 0
+    c: bool = False
+    bias: bool = False
+    bias_dtype: TypeName | None = None
+    activation: str | ActivationKind | None = None
+    gated: bool = False
+    preactivation: bool = False
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -87,14 +84,15 @@ class Shape:
             raise InvalidProblemError(f"bias_dtype = {self.bias_dtype} needs bias to be set")
         if self.precision and self.dtype != "f32":
             raise InvalidProblemError(f"precision = {self.precision} is for dtype f32, not for {self.dtype}")
-        check_supported(self.problem(HOST))
+        problem = self.problem(HOST)
+        check_supported(problem)
+        if _needs_result_type(problem) and not self.out_dtype:
+            raise InvalidProblemError("an integer product with an epilogue must name its out_dtype")
 
     def problem(self, device: Device | torch.device | str | None = None) -> Problem:
         """The product on densely stored operands; by default on the current GPU, or the host where there is none."""
         a_kind, b_kind = self._kind(self.dtype), self._kind(self.b_dtype or self.dtype)
-        usual_result = arithmetic_for(a_kind, b_kind).outputs[0]
-        usual_bias = a_kind.dtype if a_kind.dtype.itemsize > 1 else torch.float32
-        problem = dense_problem(
+        return dense_problem(
             device if isinstance(device, Device) else device_for(device),
             a_kind,
             b_kind,
@@ -103,27 +101,24 @@ class Shape:
             self.k,
             layout=self.layout,
             batch=self.groups or self.batch,
-            out_dtype=_RESULT_TYPES.get(str(self.out_dtype), usual_result),
-            bias=_RESULT_TYPES.get(str(self.bias_dtype), usual_bias) if self.bias else None,
+            out_dtype=_RESULT_TYPES.get(str(self.out_dtype)),
+            bias=_RESULT_TYPES.get(str(self.bias_dtype), _usual_bias(a_kind)) if self.bias else None,
             activation=ActivationKind(self.activation) if self.activation else None,
             gated=self.gated,
             c=self.c,
-            scales=self.scales or self.scale_group > 0,
+            scales=self.scales,
             scale_group=self.scale_group,
             split_f32=self.precision == "split",
             grouping=Grouping(self.grouping) if self.groups else Grouping.NONE,
+            preactivation=self.preactivation,
         )
-        if not self.preactivation:
-            return problem
-        ungated = dataclasses.replace(self, gated=False, preactivation=False).problem(problem.device)
-        return problem._replace(preactivation=ungated.d, bare=False)
 
     @classmethod
     def of(cls, problem: Problem) -> "Shape":
         """The shape that shares a table entry with this problem."""
         count, grouped = problem.outer * problem.batch, problem.grouping is not Grouping.NONE
-        usual_result = problem.d.dtype == problem.arithmetic.outputs[0]
-        usual_bias = problem.a.dtype if problem.a.dtype.itemsize > 1 else torch.float32
+        usual_result = problem.d.dtype == problem.arithmetic.outputs[0] and not _needs_result_type(problem)
+        bias = problem.bias.dtype if problem.bias else _usual_bias(problem.a_kind)
         return cls(
             problem.m,
             problem.n,
@@ -140,7 +135,7 @@ class Shape:
             scale_group=problem.scale_group,
             c=problem.c is not None,
             bias=problem.bias is not None,
-            bias_dtype=problem.bias.dtype if problem.bias and problem.bias.dtype != usual_bias else None,
+            bias_dtype=None if bias == _usual_bias(problem.a_kind) else _TYPE_NAMES.get(bias),
             activation=problem.activation,
             gated=problem.gated,
             preactivation=problem.preactivation is not None,
@@ -159,6 +154,14 @@ class Shape:
 
 
 OPTIONS = tuple(field for field in dataclasses.fields(Shape) if field.kw_only)
+
+
+def _usual_bias(a_kind: ElementKind) -> torch.dtype:
+    return a_kind.dtype if a_kind.dtype.itemsize > 1 else torch.float32
+
+
+def _needs_result_type(problem: Problem) -> bool:
+    return problem.d.dtype == torch.int32 and not problem.bare
 
 
 def _normalised(field: dataclasses.Field[Any], value: Any) -> Any:

@@ -1,0 +1,14 @@
+import pytest
+
+from baracuda_triton.planning import forget_plans
+from baracuda_triton.selection import user_tables
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    """The tables' folder of a process that has read none yet."""
+    monkeypatch.setenv(user_tables.FOLDER_VARIABLE, str(tmp_path / "tables"))
+    monkeypatch.setattr(user_tables, "_in_use", {})
+    forget_plans()
+    yield tmp_path / "tables"
+    forget_plans()

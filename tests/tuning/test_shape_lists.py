@@ -1,0 +1,130 @@
+import contextlib
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import baracuda_triton as bt
+from baracuda_triton.problem import HOST
+from baracuda_triton.selection.user_tables import table_key
+from baracuda_triton.tuning.shape_lists import read_shapes, write_shapes
+from baracuda_triton.tuning.shapes import CHOICES, OPTIONS, Shape
+from baracuda_triton.vocabulary.errors import InvalidProblemError
+
+CLEAN = "m,n,k,dtype,bias,activation\n16,4096,1024,bf16,true,gelu\n1,32000,4096,f16,false,\n"
+SHAPES = [Shape(16, 4096, 1024, bias=True, activation="gelu"), Shape(1, 32000, 4096, dtype="f16")]
+SAVED = {
+    "clean": CLEAN.encode(),
+    "excel": CLEAN.upper().replace("\n", "\r\n").encode("utf-8-sig"),
+    "excel in europe": (
+        "sep=;\n" + CLEAN.replace(",", ";").replace("4096", "4.096").replace("16;4", "16,00;4")
+    ).encode(),
+    "unicode text": CLEAN.replace(",", "\t").encode("utf-16"),
+    "old mac": CLEAN.replace("\n", "\r").encode(),
+    "title and empty cells": ("Modèle,,\n,,\n" + CLEAN.replace("\n", ",,\n,,,\n")).encode("cp1252"),
+    "formatted numbers": CLEAN.replace("32000", '"32,000"').replace("1024", "1024.0").replace("4096", "4 096").encode(),
+    "typed": b"# sizes are m, n, k\nK, N, M, Bias, DType, Activation\n1024, 4096, 16, yes, bfloat16, GELU\n"
+    b"# the head\n4096, 32000, 1, , half",
+    "two lists joined": (CLEAN + CLEAN).encode(),
+}
+fuzz = settings(max_examples=60, derandomize=True, suppress_health_check=[HealthCheck.function_scoped_fixture])
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "shapes.csv"
+
+
+@pytest.mark.parametrize("saved", SAVED)
+def test_however_it_was_saved_it_reads_the_same(path, saved):
+    path.write_bytes(SAVED[saved])
+    assert read_shapes(path) == SHAPES
+
+
+def test_other_columns_are_named_and_ignored(path):
+    path.write_text('layer,m,n,k\n"up, then\ndown",8,16,32\n')
+    with pytest.warns(match="ignoring .*: layer"):
+        assert read_shapes(path) == [Shape(8, 16, 32)]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("", "columns called m, n and k"),
+        ("16,32,64\n", "columns called m, n and k"),
+        ("m,n,k\n", "no shapes"),
+        ("m,n,k,dtpye\n1,2,3,f16\n", "line 1: .*dtpye.* to dtype"),
+        ("m,n,k,M\n1,2,3,4\n", "line 1: .*2 columns called m"),
+        ("title\nm,n,k\n1,2,3\n\n1,2\n", "line 5: k is missing"),
+        ("m,n,k\n1,4,096,8\n", "line 2: it has 4 cells"),
+        ("m;n;k\n1;32.000;8\n", "line 2: n is '32.000', which could be 32 or 32000"),
+        ("m,n,k\n1,4.10E+03,8\n", "n is '4.10E\\+03', which is not a whole number"),
+        ("m,n,k\n1,2,0.500\n", "k is '0.500'"),
+        ("m,n,k\n0,2,3\n", "line 2: m is 0"),
+        ("m,n,k,bias\n1,2,3,maybe\n", "bias is 'maybe'"),
+        ("m,n,k,dtype\n1,2,3,f8\n", "line 2: dtype is 'f8'"),
+        ('m,n,k\n1,2,"3\n', "line 2: unexpected end"),
+    ],
+)
+def test_a_fault_is_named_with_its_line(path, text, words):
+    path.write_text(text)
+    with pytest.raises(InvalidProblemError, match=f"shapes.csv.*{words}"):
+        read_shapes(path)
+
+
+def test_a_missing_or_huge_file_is_refused(path):
+    with pytest.raises(InvalidProblemError, match="No such file"):
+        read_shapes(path)
+    path.write_bytes(bytes(17 << 20))
+    with pytest.raises(InvalidProblemError, match="larger than 16 MiB"):
+        read_shapes(path)
+
+
+@fuzz
+@pytest.mark.filterwarnings("ignore:.*ignoring columns")
+@given(st.integers(0, len(CLEAN)), st.integers(0, 4), st.binary(max_size=4) | st.text('",;.-0\n ').map(str.encode))
+def test_any_damage_gives_shapes_or_a_message_with_the_files_name(path, at, lost, inserted):
+    path.write_bytes(CLEAN[:at].encode() + inserted + CLEAN[at + lost :].encode())
+    try:
+        assert read_shapes(path)
+    except InvalidProblemError as error:
+        assert str(path) in str(error)
+
+
+def values_of(field):
+    if field.name in CHOICES:
+        return st.sampled_from(CHOICES[field.name])
+    return st.booleans() if field.type is bool else st.sampled_from([1, 32])
+
+
+@st.composite
+def shapes(draw):
+    """Options are added one at a time, and kept where they fit those before."""
+    sizes, options = draw(st.tuples(*[st.sampled_from([1, 2, 64, 4098])] * 3)), {}
+    for field in OPTIONS:
+        more = options | {field.name: draw(st.just(field.default) | values_of(field))}
+        with contextlib.suppress(bt.BaracudaError):
+            Shape(*sizes, **more)
+            options = more
+    return Shape(*sizes, **options)
+
+
+@fuzz
+@given(shapes())
+def test_any_shape_survives_a_list_and_a_problem(path, shape):
+    write_shapes(path, [shape, shape])
+    assert read_shapes(path) == [shape]
+    problem = shape.problem(HOST)
+    assert table_key(Shape.of(problem).problem(HOST)) == table_key(problem)
+
+
+def test_a_recorded_training_step_is_saved_as_a_list(path):
+    x, weight, bias = (torch.ones(size, requires_grad=True) for size in [(8, 32), (16, 32), (16,)])
+    bt.linear(x, weight, bias, activation="gelu")  # what was planned before must be recorded too
+    with bt.record_shapes(path) as recorded:
+        for _ in range(2):
+            bt.linear(x, weight, bias, activation="gelu").backward(torch.ones(8, 16))
+    saved = read_shapes(path)
+    assert {(shape.m, shape.n, shape.k) for shape in saved} >= {(8, 16, 32), (8, 32, 16), (16, 32, 8)}
+    assert [table_key(shape.problem(HOST)) for shape in saved] == [table_key(problem) for problem in recorded]
