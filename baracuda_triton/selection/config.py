@@ -1,6 +1,9 @@
 """A way to run a problem: which main loop, and how the work is cut."""
 
-from typing import Literal, NamedTuple
+import re
+from typing import Any, Literal, NamedTuple
+
+_FLAGS = ("swap", "pingpong", "pack")
 
 
 class Config(NamedTuple):
@@ -17,5 +20,13 @@ class Config(NamedTuple):
 
     def __str__(self) -> str:
         words = [f"{self.kernel} {self.tile_m}x{self.tile_n}x{self.tile_k}, {self.warps} warps, {self.stages} stages"]
-        words += [flag for flag in ("swap", "pingpong", "pack") if getattr(self, flag)]
+        words += [flag for flag in _FLAGS if getattr(self, flag)]
         return ", ".join(words + [f"split {self.split}"] * (self.split > 1))
+
+    @classmethod
+    def parse(cls, text: str) -> "Config":
+        """The inverse of `str`."""
+        kernel: Any = text.partition(" ")[0]
+        tile_m, tile_n, tile_k, warps, stages, *split = map(int, re.findall(r"\d+", text))
+        flags = (flag in text for flag in _FLAGS)
+        return cls(kernel, tile_m, tile_n, tile_k, warps, stages, **dict(zip(_FLAGS, flags, strict=True)), split=max(split, default=1))

@@ -1,0 +1,145 @@
+"""Running the kernels on host memory, in Triton's interpreter, launch by launch.
+
+Triton chooses between compiling and interpreting once, at import. We switch for the length of a launch instead,
+and mend what the interpreter gets wrong: bf16, fp8, tf32, and loops to a run-time bound.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpretedFunction, TensorHandle
+from triton.runtime.jit import JITFunction
+
+from ..vocabulary.errors import InternalError
+from .arguments import (
+    ADDRESS_SLOTS,
+    SCALAR_SLOTS,
+    TRITON_TYPES,
+    DeviceFunction,
+    Instruction,
+    Integer,
+    Launch,
+    Pointer,
+    Scalar,
+    map_leaves,
+)
+from .lock import TRITON_LOCK
+
+# NumPy lacks these, so the interpreter holds their bits in unsigned integers.
+_TORCH_ONLY = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
+
+
+class InterpreterRunner:
+    def __init__(self, launches: Sequence[Launch]) -> None:
+        self._launches = launches
+
+    def __call__(self, stream: int, values: tuple[float, ...]) -> None:
+        slots = dict(zip(("workspace", *SCALAR_SLOTS, *ADDRESS_SLOTS), values, strict=True))
+        for launch in self._launches:
+            try:
+                _interpret(launch, slots)
+            except Exception as error:
+                raise InternalError(f"interpreting {launch.kernel.function.name} failed: {error!r}") from error
+
+
+def _interpret(launch: Launch, slots: dict[str, Any]) -> None:
+    builder = interpreter.interpreter_builder
+    with TRITON_LOCK:
+        function = launch.kernel.function.resolve()
+        arguments = map_leaves(functools.partial(_value, slots), launch.kernel.arguments)
+        with interpreting(launch.kernel.instruction):
+            builder.set_grid_dim(launch.blocks, 1, 1)
+            for block in range(launch.blocks):
+                builder.set_grid_idx(block, 0, 0)
+                function(*arguments)
+
+
+def _value(slots: dict[str, Any], argument: Any) -> Any:
+    match argument:
+        case Pointer(place=place, dtype=dtype):
+            return _scalar(slots[place.slot] + place.offset, np.uint64, "*" + TRITON_TYPES[dtype])
+        case Integer(value=value, bits=bits):
+            return _scalar(value, f"int{bits}", f"i{bits}")
+        case Scalar(slot=slot):
+            return _scalar(slots[slot], np.float64, "fp64")
+        case DeviceFunction():
+            return argument.resolve()
+    return argument
+
+
+def _scalar(value: float, storage: Any, name: str) -> tl.tensor:
+    dtype = tl.str_to_ty(name, None)
+    return tl.tensor(TensorHandle(np.array([value], storage), dtype), dtype)
+
+
+@contextlib.contextmanager
+def interpreting(instruction: Instruction | None) -> Iterator[None]:
+    builder = type(interpreter.interpreter_builder)
+    scopes = [interpreter._patch_lang(_value), interpreter._patch_lang(tl.sum.fn)]  # `tl`, and `tl.core`
+    patch = scopes[-1].set_attr
+    try:
+        patch(JITFunction, "__call__", lambda function, *args, **kwargs: _rewritten(function.fn)(*args, **kwargs))
+        patch(tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item()))
+        patch(tl, "range", _range)
+        patch(builder, "cast_impl", _cast)
+        patch(builder, "create_fp_to_fp", _cast)
+        patch(builder, "create_dot", functools.partialmethod(_dot, instruction))
+        with np.errstate(all="ignore"):
+            yield
+    finally:
+        for scope in reversed(scopes):
+            scope.restore()
+
+
+@functools.cache
+def _rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
+    return InterpretedFunction(function).rewrite()
+
+
+def _range(*bounds: Any, **hints: Any) -> Iterator[tl.tensor]:
+    """A counter is a tensor in compiled code, so it is one here."""
+    return (_scalar(index, np.int32, "i32") for index in range(*bounds))
+
+
+def _numbers(handle: TensorHandle) -> np.ndarray:
+    dtype = _TORCH_ONLY.get(handle.dtype.scalar.name)
+    return handle.data if dtype is None else torch.from_numpy(handle.data.copy()).view(dtype).float().numpy()
+
+
+def _cast(builder: Any, source: TensorHandle, target: Any, rounding: Any = None) -> TensorHandle:
+    storage, dtype = interpreter._get_np_dtype(target), _TORCH_ONLY.get(target.scalar.name)
+    if dtype is None:
+        return TensorHandle(_numbers(source).astype(storage), target.scalar)
+    bits = torch.from_numpy(_numbers(source).astype(np.float32)).to(dtype).view(getattr(torch, storage.name))
+    return TensorHandle(bits.numpy(), target.scalar)
+
+
+def _dot(
+    builder: Any, instruction: Instruction | None, a: TensorHandle, b: TensorHandle, sums: TensorHandle, precision: Any, _: Any
+) -> TensorHandle:
+    left, right = _numbers(a), _numbers(b).T
+    if precision.name == "TF32":
+        left, right = ((side.view(np.int32) & ~0x1FFF).view(np.float32) for side in (left, right))
+    if instruction:
+        left, right = _unpacked(left, instruction), _unpacked(right, instruction)
+    # Every output is summed alike, wherever it stands: BLAS would not promise that.
+    product = np.einsum("ik,jk->ij", left.astype(np.float64, order="C"), right.astype(np.float64, order="C"))
+    if instruction == "b1":
+        product = left.sum(1)[:, None] + right.sum(1)[None, :] - 2 * product
+    return TensorHandle((product + sums.data).astype(sums.data.dtype), sums.dtype.scalar)
+
+
+def _unpacked(stored: np.ndarray, instruction: Instruction) -> np.ndarray:
+    """The values that a rewritten instruction sees in its bytes."""
+    if instruction == "s4":
+        return np.concatenate([(stored << 4) >> 4, stored >> 4], 1)
+    unsigned = stored.view(np.uint8)
+    if instruction == "u4":
+        return np.concatenate([unsigned & 15, unsigned >> 4], 1)
+    return np.unpackbits(unsigned, 1) if instruction == "b1" else unsigned

@@ -1,0 +1,28 @@
+"""Choosing where a plan's launches run."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from ..problem import Device
+from .arguments import Launch
+
+# Takes the stream, and then (workspace, *SCALAR_SLOTS, *ADDRESS_SLOTS).
+Runner = Callable[[int, tuple[float, ...]], None]
+
+
+def runner_for(launches: Sequence[Launch], device: Device) -> Runner:
+    # Imported here, so that importing the package does not import Triton.
+    if device.ordinal is None:
+        from .interpreter import InterpreterRunner
+
+        return InterpreterRunner(launches)
+    from .gpu import GpuRunner
+
+    return GpuRunner(launches, device)
+
+
+def current_stream(device: Device) -> int:
+    """The handle of torch's current stream. `torch.cuda.current_stream` takes ten times as long."""
+    ordinal = device.ordinal
+    return 0 if ordinal is None else torch._C._cuda_getCurrentRawStream(ordinal)

@@ -1,0 +1,65 @@
+"""Operands as kernel arguments: what is compiled in, what alignment is promised, and TMA's view of them."""
+
+from typing import NamedTuple
+
+import torch
+
+from ..kernels.parameters import Matrix
+from ..launch.arguments import Descriptor, Integer, Place, Pointer
+from ..problem import ALIGNMENT, Operand, Problem
+from ..problem.sides import vector_length
+
+_CODINGS = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
+_LARGEST_32_BIT_STRIDE = 2**21  # times a tile's side, it still fits
+
+
+class Located(NamedTuple):
+    """An operand, and where a run will find it."""
+
+    operand: Operand
+    place: Place
+    in_table: bool = False  # `place` holds the address of each group's matrix
+
+
+def matrix_argument(
+    located: Located, *, dtype: torch.dtype | None = None, coding: str | None = None, vector: int = 1
+) -> Matrix:
+    """`vector` is for the TMA kernel's stores through pointers."""
+    operand, place, in_table = located
+    unit = ALIGNMENT // operand.dtype.itemsize
+    address = Pointer(place, dtype or operand.dtype, operand.aligned and not in_table)
+    coding = coding or _CODINGS.get(operand.dtype)
+    if in_table:
+        row_stride, col_stride = (None, 1) if operand.col_stride == 1 else (1, None)
+        leading = Pointer(Place("ld" + place.slot), torch.int64, aligned=False)
+        return Matrix(address, 0, 0, row_stride, col_stride, coding, leading, unit if operand.aligned else 1)
+
+    def stride(value: int) -> Integer | int:
+        bits = 32 if value < _LARGEST_32_BIT_STRIDE else 64
+        return value if value in (0, 1) else size_argument(value, unit, bits)
+
+    outer, batch = (size_argument(value, unit, 64) for value in (operand.outer_stride, operand.batch_stride))
+    return Matrix(address, outer, batch, stride(operand.row_stride), stride(operand.col_stride), coding, None, vector)
+
+
+def size_argument(value: int, unit: int = 1, bits: int = 32) -> Integer:
+    """An integer that is known to be a multiple of `unit`, if it is one."""
+    return Integer(value, 1 if value % unit else unit, bits)
+
+
+def descriptor_argument(
+    problem: Problem, located: Located, rows: int, cols: int, block: list[int], *, ragged: bool, round_tf32: bool = False
+) -> Descriptor:
+    """TMA's view of a row-major operand: (outer, batch, rows, cols). `kernels.hopper.windows` explains `ragged`."""
+    operand, place, _ = located
+    assert operand.col_stride == 1 and vector_length(operand) > 1
+    leading = operand.row_stride
+    if ragged:
+        place = place.shifted(-rows * leading * operand.dtype.itemsize)
+        outer, batch = (1, leading), (rows + 1, leading)
+    else:
+        outer = (problem.outer, operand.outer_stride) if operand.outer_stride else (1, leading)
+        batch = (problem.batch, operand.batch_stride) if operand.batch_stride else (1, leading)
+    shape, strides = zip(outer, batch, (rows, leading), (cols, 1), strict=True)
+    dtype = torch.int8 if operand.dtype == torch.uint8 else operand.dtype
+    return Descriptor(place, shape, strides, dtype, tuple(block), round_tf32)

@@ -1,0 +1,89 @@
+"""What a kernel does with its sums: the problem's epilogue, or a plain store for a later kernel."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from ..kernels.parameters import Epilogue, Matrix
+from ..launch.arguments import Descriptor, DeviceFunction, Place, Scalar
+from ..problem import Grouping, Operand, Problem
+from ..problem.sides import round_up, settled, vector_length
+from .operands import Located, descriptor_argument, matrix_argument
+
+_RESULTS = ("d", "preactivation")
+
+
+@dataclass(frozen=True)
+class Results:
+    problem: Problem
+    operands: dict[str, Located]  # by their names in `Epilogue`
+    final: bool  # else the sums are stored as they are, added to `c` if there is one
+
+    @property
+    def gated(self) -> bool:
+        return self.final and self.problem.gated
+
+    @property
+    def units(self) -> tuple[int, int]:
+        """What the rows and the columns must be a multiple of, for whole vectors to be stored."""
+        operand = self.operands["d"].operand
+        vector = vector_length(operand)
+        return (1, vector) if operand.col_stride == 1 else (vector, 1)
+
+    def epilogue(self, staged: bool = False) -> Epilogue:
+        """`staged`: for the TMA kernel, which chooses the width of its stores itself."""
+        matrices: dict[str, Matrix] = {
+            name: matrix_argument(located, vector=self._store_vector(name) if staged and name in _RESULTS else 1)
+            for name, located in self.operands.items()
+        }
+        problem = self.problem
+        if not self.final or problem.bare:
+            return Epilogue(**matrices)
+        activation = problem.activation and DeviceFunction("activations", problem.activation.value)
+        return Epilogue(alpha=Scalar("alpha"), beta=problem.c and Scalar("beta"), activation=activation, **matrices)
+
+    def descriptors(self, layout: Problem, block: list[int]) -> tuple[Descriptor | None, ...]:
+        """For D and each half of the preactivation, where TMA can store it. `layout` counts the batches."""
+        problem = self.problem
+        width = problem.width if self.gated else problem.n
+
+        def describe(name: str, half: int) -> Descriptor | None:
+            located = self.operands[name]
+            operand = located.operand
+            ragged = problem.grouping is Grouping.ROWS
+            if located.in_table or self._store_vector(name) == 1 or (ragged and operand.batch_stride):
+                return None
+            located = located._replace(place=located.place.shifted(half * width * operand.dtype.itemsize))
+            descriptor = descriptor_argument(layout, located, problem.m, width, block, ragged=ragged)
+            return replace(descriptor, dtype=torch.uint8 if operand.dtype.is_floating_point and operand.dtype.itemsize == 1 else operand.dtype)
+
+        halves = range(1 + self.gated) if "preactivation" in self.operands else ()
+        return describe("d", 0), *(describe("preactivation", half) for half in halves)
+
+    def _store_vector(self, name: str) -> int:
+        """Elements that a store along a row can move without passing the row's end."""
+        problem, operand = self.problem, self.operands[name].operand
+        vector = vector_length(operand)
+        width = problem.width if self.gated else problem.n
+        whole = operand.col_stride == 1 and width % vector == 0 and problem.grouping is not Grouping.COLUMNS
+        return vector if whole else 1
+
+
+def final_results(problem: Problem) -> Results:
+    operands = {}
+    for name in ("d", "preactivation", "c", "bias", "scale_a", "scale_b"):
+        operand: Operand | None = getattr(problem, name)
+        if operand is None or (name == "scale_b" and problem.scale_group):  # the main loop applies those
+            continue
+        if name in _RESULTS or (operand.row_stride and operand.col_stride):
+            operand = settled(problem, operand, problem.m, problem.width if name == "d" else problem.n)
+        operands[name] = Located(operand, Place(name), problem.grouping is Grouping.TABLE and name in ("c", "d"))
+    return Results(problem, operands, final=True)
+
+
+def partial_results(problem: Problem, place: Place, add: bool = False) -> Results:
+    """Sums in the workspace. Slices of K take the place of the outer batches."""
+    leading = round_up(problem.n, 4)
+    one = problem.m * leading
+    located = Located(Operand(problem.arithmetic.accumulator, leading, 1, one, problem.batch * one), place)
+    return Results(problem, {"d": located, "c": located} if add else {"d": located}, final=False)

@@ -1,0 +1,123 @@
+"""The config for a problem: a user's tuned entry if there is one, else the shipped tile with the best estimate."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..problem import ALIGNMENT, Grouping, Operand, Problem
+from ..problem.sides import ceil_div, round_up, sides_of
+from ..vocabulary.errors import NotSupportedError
+from ..vocabulary.kinds import ArchSku, BackendKind
+from ..vocabulary.preference import PlanPreference
+from . import fit
+from .config import Config
+from .cost import estimate_us
+from .shipped_tables import Entry, family_of, shipped_table
+from .staging import stage_operands
+from .user_tables import tuned_config
+
+_FREE_WORKSPACE = 64 << 20  # a plan may want this, and twice its operands' bytes
+_INVARIANT_ROWS = 256  # batch-invariant plans are chosen as if for this many rows
+_MOST_SLICES = 128
+
+
+class Choice(NamedTuple):
+    config: Config
+    reason: str
+
+
+def choose(problem: Problem, preference: PlanPreference) -> Choice:
+    if not preference.batch_invariant and (tuned := tuned_config(problem)) and _allowed(problem, tuned[0], preference):
+        return Choice(*tuned)
+    estimates = _estimates(problem, preference)
+    if not estimates:
+        raise NotSupportedError("a product with 2^31 tiles or more is not supported")
+    microseconds, config = estimates[0]
+    if problem.device.backend is BackendKind.INTERPRETER and problem.device.sm_count == 1:
+        return Choice(config, "the tile that needs the fewest steps of the interpreter")
+    reason = f"the best estimate ({microseconds:.1f} us) among the {family_of(problem)} tiles of the shipped {problem.device.arch} table"
+    if preference.batch_invariant:
+        reason += f", for {_INVARIANT_ROWS} rows: the same whatever the batch"
+    return Choice(config, reason)
+
+
+def ranked_configs(problem: Problem, preference: PlanPreference = PlanPreference()) -> list[Config]:  # noqa: B008
+    """Every sensible config, best estimate first."""
+    return [config for _, config in _estimates(problem, preference)]
+
+
+def variants(problem: Problem, tile: Config) -> Iterator[Config]:
+    """A table's tile as this problem may use it: with the stages that fit, packed or not, and split in several ways."""
+    packings = [tile.pack]
+    if tile.kernel == "pointer" and not problem.split_f32:
+        staged = stage_operands(problem, "pointer", True)
+        packings = [False, True] if staged and (staged[0].nbytes or staged[1].nbytes) else [False]
+    for pack in packings:
+        for split in _splits(problem, tile):
+            config = tile._replace(pack=pack, split=split)
+            excess = fit.shared_memory(problem, config) - problem.device.shared_memory
+            if excess > 0:
+                config = config._replace(stages=max(2, tile.stages - ceil_div(excess, fit.stage_bytes(problem, config))))
+            yield config
+
+
+def _splits(problem: Problem, tile: Config) -> list[int]:
+    """None, and the slices of K that would give every SM one, two or four blocks."""
+    if problem.grouping is not Grouping.NONE or problem.outer > 1:
+        return [1]
+    tiles, step = fit.tile_count(problem, tile), fit.step_depth(problem, tile)
+    wanted = {blocks * problem.device.sm_count // tiles for blocks in (1, 2, 4)}
+    wanted = {min(count, problem.k // (2 * step), _MOST_SLICES) for count in wanted}
+    wanted.add(ceil_div(problem.k, fit.exact_depth(problem) // 2) if problem.k > fit.exact_depth(problem) else 1)
+    even = {ceil_div(problem.k, fit.slice_depth(problem, tile._replace(split=count))) for count in wanted if count > 1}
+    return sorted(even | {1})
+
+
+def _estimates(problem: Problem, preference: PlanPreference) -> list[tuple[float, Config]]:
+    basis = _without_batch(problem) if preference.batch_invariant else problem
+    table = shipped_table(problem.device.arch if preference.allow_sm90a else ArchSku.SM80)
+    interpreted = problem.device.backend is BackendKind.INTERPRETER and problem.device.sm_count == 1
+    estimates = []
+    for tile, rates in table[family_of(problem)]:
+        for config in variants(basis, tile):
+            if _allowed(basis, config, preference) and (basis is problem or fit.can_run(problem, config)):
+                estimates.append((_interpreter_steps(basis, config) if interpreted else estimate_us(basis, config, rates), config))
+    return sorted(estimates)
+
+
+def _allowed(problem: Problem, config: Config, preference: PlanPreference) -> bool:
+    if (config.kernel == "tma" and not preference.allow_sm90a) or not fit.can_run(problem, config):
+        return False
+    if preference.batch_invariant:
+        # Under a limit on the workspace, whether an operand could be packed would depend on the batch.
+        may_pack = config.pack or config.kernel == "tma"
+        return config.split == 1 and not (may_pack and (preference.max_workspace_bytes is not None or problem.grouping is Grouping.TABLE))
+    wanted = fit.workspace_bytes(problem, config)
+    if not wanted:
+        return True
+    limit = _FREE_WORKSPACE + 2 * _operand_bytes(problem)
+    return wanted <= (limit if preference.max_workspace_bytes is None else min(limit, preference.max_workspace_bytes))
+
+
+def _operand_bytes(problem: Problem) -> int:
+    def nbytes(operand: Operand, elements: int) -> int:
+        matrices = (problem.batch if operand.batch_stride else 1) * (problem.outer if operand.outer_stride else 1)
+        return matrices * elements * operand.dtype.itemsize
+
+    inputs = sum(nbytes(side.operand, side.lines * side.depth) for side in sides_of(problem))
+    return inputs + nbytes(problem.d, problem.m * problem.width)
+
+
+def _without_batch(problem: Problem) -> Problem:
+    """The problem with all that depends on its rows replaced: their number, and where A, C and D lie."""
+    a = Operand(problem.a.dtype, round_up(max(problem.k, 1), ALIGNMENT), 1)
+    d = Operand(problem.d.dtype, problem.width, 1)
+    batch = 1 if problem.grouping is Grouping.NONE else problem.batch
+    return problem._replace(m=_INVARIANT_ROWS, batch=batch, outer=1, a=a, d=d, c=None, preactivation=None)
+
+
+def _interpreter_steps(problem: Problem, config: Config) -> float:
+    """Python's overhead for each step, and NumPy's time for each element, in units of the former."""
+    steps = 2 + ceil_div(problem.k, fit.step_depth(problem, config))
+    elements = (config.tile_m + config.tile_n) * config.tile_k + config.tile_m * config.tile_n * (1 + config.tile_k / 64)
+    detour = 1 if config.pack == problem.split_f32 else 100
+    return fit.tile_count(problem, config) * steps * (1 + elements / 30_000) * detour

@@ -1,0 +1,182 @@
+"""Whether a config can run a problem on its device, and what memory it then needs."""
+
+from ..problem import Grouping, Problem
+from ..problem.checks import SIZE_LIMIT
+from ..problem.sides import ceil_div, round_up
+from ..vocabulary.kinds import ArchSku, ElementKind, MathPrecision
+from .config import Config
+from .staging import REGION_ALIGNMENT, stage_operands
+
+TABLE_SCRATCH_PER_BLOCK = 256  # two TMA descriptors
+_TMA_MATH = {
+    MathPrecision.F16,
+    MathPrecision.BF16,
+    MathPrecision.TF32,
+    MathPrecision.F32_SPLIT,
+    MathPrecision.INT8,
+    MathPrecision.INT4,
+    MathPrecision.FP8,
+}
+_LARGEST_PRODUCT = {ElementKind.S8: 128**2, ElementKind.U8: 255**2, ElementKind.S4: 8**2, ElementKind.U4: 15**2}
+_FP8_RUN = 128  # values of K that Hopper may sum in its short fp8 accumulator
+_BOOKKEEPING_BYTES = 2048  # barriers, and what Triton passes between warps
+
+
+def can_run(problem: Problem, config: Config) -> bool:
+    return obstacle(problem, config) is None
+
+
+def obstacle(problem: Problem, config: Config) -> str | None:
+    """Why this config cannot run this problem, if it cannot. Tables that users edit come through here."""
+    if stage_operands(problem, config.kernel, config.pack) is None:
+        return "that kernel cannot read these operands"
+    if reason := (_tma_obstacle if config.kernel == "tma" else _pointer_obstacle)(problem, config):
+        return reason
+    if in_parts(problem, config) and problem.grouping is not Grouping.NONE:
+        return "only plain and batched products are multiplied in parts"
+    if problem.arithmetic.math is MathPrecision.FP8 and config.tile_k > _FP8_RUN:
+        return f"fp8 sums are promoted every {_FP8_RUN} values of K at most"
+    if config.split > 1:
+        if problem.grouping is not Grouping.NONE or problem.outer > 1 or in_parts(problem, config):
+            return "only plain and batched products split K"
+        if not 0 < (config.split - 1) * slice_depth(problem, config) < problem.k:
+            return "a slice of K would be empty"
+        if slice_depth(problem, config) > exact_depth(problem):
+            return "a slice's sum could overflow"
+    if tile_count(problem, config) >= SIZE_LIMIT:
+        return "there would be 2^31 tiles or more"
+    if shared_memory(problem, config) > problem.device.shared_memory:
+        return f"it needs more than the {problem.device.shared_memory} bytes of shared memory that a block may use"
+    return None
+
+
+def _pointer_obstacle(problem: Problem, config: Config) -> str | None:
+    tall, wide = (config.tile_n, config.tile_m) if config.swap else (config.tile_m, config.tile_n)
+    if not _powers_of_two(tall, wide, config.tile_k, config.warps) or config.pingpong or config.warps > 16:
+        return "its tile and warps must be powers of two, and it has no ping-pong"
+    if max(tall, wide) > 256 or tall * wide > 8192 * config.warps or config.tile_k > 512 * problem.a_kind.packing:
+        return "the tile is too large"
+    if problem.gated and config.tile_n < 2:
+        return "a gated tile needs two columns"
+    if wide == 1:
+        plain_floats = problem.a_kind is problem.b_kind and problem.a.dtype.itemsize > 1
+        return None if plain_floats and config.tile_k >= 32 and not in_parts(problem, config) else "it needs floats"
+    least_depth = 32 * problem.a_kind.packing if problem.b.dtype.itemsize == 1 else 16
+    if tall < 16 or wide < 8 or config.tile_k < least_depth:
+        return "the tile is smaller than one instruction"
+    if problem.weight_only and not config.swap:
+        return "weights must be the tall side"
+    return None
+
+
+def _tma_obstacle(problem: Problem, config: Config) -> str | None:
+    if problem.device.arch is not ArchSku.SM90A or problem.arithmetic.math not in _TMA_MATH or problem.weight_only:
+        return "it needs Hopper, and operands of one size that `wgmma` takes"
+    if config.warps not in ((8,) if config.pingpong else (4, 8, 12)) or config.stages < 2:
+        return "it has one to three groups of four warps (two in ping-pong), and two stages or more"
+    tall, wide = part_shape(config)
+    if tall not in (64, 128) or not _powers_of_two(wide, config.tile_k) or not 16 <= wide <= 256:
+        return "a warp group takes 64 or 128 lines by a power of two from 16 to 256"
+    if (config.tile_n if config.swap else config.tile_m) % tall or not 32 <= config.tile_k * _size(problem, config) <= 256:
+        return "the tile does not divide among the warp groups, or its depth is not 32 to 256 bytes"
+    if tall * wide * (1 + promotes(problem)) > 128 * 128:
+        return "the sums would not fit in registers"
+    if problem.gated and (config.swap or wide < 128):
+        return "gate and up must lie in one thread's registers"
+    if problem.preactivation and problem.preactivation.dtype != problem.d.dtype:
+        return "both results must have one type"
+    if problem.k == 0 or (config.split == 1 and sums_in_runs(problem)):
+        return "K is empty, or its sum could overflow"
+    return None
+
+
+def _powers_of_two(*sizes: int) -> bool:
+    return all(size > 0 and size & (size - 1) == 0 for size in sizes)
+
+
+def _size(problem: Problem, config: Config) -> int:
+    """Bytes in an element of A, as the TMA kernel reads it."""
+    return 2 if in_parts(problem, config) else problem.a.dtype.itemsize
+
+
+def in_parts(problem: Problem, config: Config) -> bool:
+    """Whether f32 operands are multiplied as bf16 parts."""
+    return problem.split_f32 and (config.pack or config.kernel == "tma")
+
+
+def promotes(problem: Problem) -> bool:
+    return problem.arithmetic.math in (MathPrecision.FP8, MathPrecision.F32_SPLIT) or problem.scale_group > 0
+
+
+def exact_depth(problem: Problem) -> int:
+    """The longest K whose sum is sure to fit the accumulator."""
+    return (SIZE_LIMIT - 1) // _LARGEST_PRODUCT.get(problem.a_kind, 1)
+
+
+def sums_in_runs(problem: Problem) -> bool:
+    """Whether K may be longer than that. A table's K is known only on the device."""
+    return problem.a_kind in _LARGEST_PRODUCT and (problem.grouping is Grouping.TABLE or problem.k > exact_depth(problem))
+
+
+def step_depth(problem: Problem, config: Config) -> int:
+    """Values of K in one step of the loop. A step has one scale."""
+    return problem.scale_group or config.tile_k
+
+
+def slice_depth(problem: Problem, config: Config) -> int:
+    return round_up(ceil_div(problem.k, config.split), max(step_depth(problem, config), 32 * problem.a_kind.packing))
+
+
+def part_shape(config: Config) -> tuple[int, int]:
+    """The sums that one warp group of the TMA kernel holds."""
+    tall, wide = (config.tile_n, config.tile_m) if config.swap else (config.tile_m, config.tile_n)
+    return tall if config.pingpong else tall // (config.warps // 4), wide
+
+
+def store_piece(problem: Problem, config: Config) -> int:
+    """How much of the wide side the TMA kernel stages for one store: 128 bytes for each tall line."""
+    final = config.split == 1 and not problem.split_f32
+    wide = part_shape(config)[1] // (2 if problem.gated and final else 1)
+    return min(wide, 128 // (problem.d.dtype.itemsize if final else 4))
+
+
+def tile_count(problem: Problem, config: Config) -> int:
+    """Exact for equal batches. Where the device divides the groups, each may add one partial line of tiles."""
+    down, across = ceil_div(problem.m, config.tile_m), ceil_div(problem.n, config.tile_n)
+    if problem.grouping in (Grouping.ROWS, Grouping.TABLE):
+        return (down + problem.batch) * across
+    if problem.grouping is Grouping.COLUMNS:
+        return down * (across + problem.batch)
+    return problem.outer * problem.batch * config.split * down * across
+
+
+def stage_bytes(problem: Problem, config: Config) -> int:
+    if config.kernel == "tma" or in_parts(problem, config):
+        return (config.tile_m + config.tile_n) * config.tile_k * _size(problem, config)
+    a_bits, b_bits = (8 * kind.dtype.itemsize // kind.packing for kind in (problem.a_kind, problem.b_kind))
+    return (config.tile_m * a_bits + config.tile_n * b_bits) * step_depth(problem, config) // 8
+
+
+def shared_memory(problem: Problem, config: Config) -> int:
+    """An upper bound: the compiler does not check what it allocates against the card."""
+    ring = config.stages * stage_bytes(problem, config) + _BOOKKEEPING_BYTES
+    if config.kernel == "pointer":
+        return ring
+    size = problem.d.dtype.itemsize if config.split == 1 and not problem.split_f32 else 4
+    return ring + 2 * (config.warps // 4) * part_shape(config)[0] * store_piece(problem, config) * size
+
+
+def partial_bytes(problem: Problem, config: Config) -> int:
+    """Sums that wait in the workspace for a second kernel."""
+    if config.split == 1 and not in_parts(problem, config):
+        return 0
+    count = problem.outer * problem.batch * config.split * problem.m * round_up(problem.n, 4)
+    return round_up(count * problem.arithmetic.accumulator.itemsize, REGION_ALIGNMENT)
+
+
+def workspace_bytes(problem: Problem, config: Config) -> int:
+    staged = stage_operands(problem, config.kernel, config.pack)
+    assert staged is not None
+    if config.kernel == "tma" and problem.grouping is Grouping.TABLE:
+        return TABLE_SCRATCH_PER_BLOCK * problem.device.sm_count
+    return staged[0].nbytes + staged[1].nbytes + partial_bytes(problem, config)

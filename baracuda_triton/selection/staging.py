@@ -1,0 +1,108 @@
+"""Which operands a main loop reads in place, and what it reads instead of the others."""
+
+import functools
+from typing import NamedTuple
+
+from ..problem import ALIGNMENT, Grouping, Operand, Problem
+from ..problem.sides import Side, round_up, sides_of
+from ..vocabulary.kinds import ElementKind, MathPrecision
+
+REGION_ALIGNMENT = 256
+SPLIT_PARTS = 3
+_LARGEST_TMA_STRIDE = 2**39
+
+
+class Staged(NamedTuple):
+    source: Side
+    read: Side  # the source, or its packed copy
+    nbytes: int  # of that copy; 0 if there is none
+    vectorised: bool = True  # whether `read` can be loaded 16 bytes at a time
+    fast: bool = True  # whether, besides, it is in the order and the type that the loop wants
+
+
+@functools.lru_cache(maxsize=64)
+def stage_operands(problem: Problem, kernel: str, pack: bool) -> tuple[Staged, Staged] | None:
+    """None if that kernel cannot be given the operands in any form."""
+    staged = []
+    for name, side in zip("ab", sides_of(problem), strict=True):
+        along_k = _packed_direction(problem, name, side, kernel)
+        fast = _tma_reads(problem, name, side) if kernel == "tma" else _pointers_read_fast(problem, name, side, along_k)
+        # Weights are read once, so a copy of them never pays.
+        if fast or (kernel == "pointer" and (not pack or (name == "b" and problem.weight_only))):
+            staged.append(Staged(side, side, 0, reads_vectors(problem, name, side), fast))
+            continue
+        copy = _packed(problem, side, along_k, widen=kernel == "tma")
+        if problem.grouping is Grouping.TABLE or not problem.k:
+            return None
+        if kernel == "tma" and not problem.split_f32 and not _tma_reads(problem, name, copy.read):
+            return None
+        staged.append(copy)
+    return staged[0], staged[1]
+
+
+def _ragged(problem: Problem, name: str) -> bool:
+    """Whether groups begin at arbitrary lines of this operand."""
+    return problem.grouping is (Grouping.ROWS if name == "a" else Grouping.COLUMNS)
+
+
+def _lines_start_on_vectors(problem: Problem, name: str, side: Side) -> bool:
+    return not _ragged(problem, name) and not (name == "b" and problem.gated and problem.width % side.vector)
+
+
+def reads_vectors(problem: Problem, name: str, side: Side) -> bool:
+    """Whether every tile of an operand starts on a 16-byte boundary."""
+    if side.vector == 1:
+        return False
+    return problem.grouping is not Grouping.DEPTH if side.along_k else _lines_start_on_vectors(problem, name, side)
+
+
+def _tma_reads(problem: Problem, name: str, side: Side) -> bool:
+    operand = side.operand
+    strides = (operand.row_stride, operand.col_stride, operand.batch_stride, operand.outer_stride)
+    if problem.split_f32 or side.kind.packing > 1 or not reads_vectors(problem, name, side):
+        return False
+    if 0 in strides[:2] or max(strides) * operand.dtype.itemsize >= _LARGEST_TMA_STRIDE:
+        return False
+    if problem.grouping is Grouping.TABLE:  # descriptors made on the device cannot round to tf32
+        return side.along_k and side.kind is not ElementKind.F32
+    if problem.grouping is Grouping.DEPTH and (operand.batch_stride or operand.outer_stride):
+        return False
+    return side.along_k or operand.dtype.itemsize == 2  # `wgmma` transposes only 16-bit tiles
+
+
+def _pointers_read_fast(problem: Problem, name: str, side: Side, along_k: bool) -> bool:
+    if problem.split_f32 or side.kind is ElementKind.F32:
+        return False
+    return reads_vectors(problem, name, side) and side.along_k == along_k
+
+
+def _packed_direction(problem: Problem, name: str, side: Side, kernel: str) -> bool:
+    """Whether the main loop would rather have K contiguous than the lines."""
+    if problem.split_f32:
+        return True
+    if problem.grouping is Grouping.DEPTH:
+        return False
+    if not _lines_start_on_vectors(problem, name, side._replace(operand=Operand(side.operand.dtype, 1, 0))):
+        return True
+    if problem.arithmetic.math is MathPrecision.F32:
+        return name == "a"  # a thread's multiply-adds walk along a row of B
+    either_way = side.operand.dtype.itemsize in (2, 8)
+    return side.operand.row_stride != 1 or side.along_k if either_way else True
+
+
+def _packed(problem: Problem, side: Side, along_k: bool, widen: bool) -> Staged:
+    kind, depth, planes = side.kind, side.depth, 1
+    if problem.split_f32:
+        # The parts of a line follow each other, each padded with zeros, so that a product can run across several.
+        kind, depth, planes = ElementKind.BF16, round_up(depth, ALIGNMENT // 2), SPLIT_PARTS
+    elif widen and kind.packing == 2:
+        kind, depth = ElementKind.S8, problem.k
+    size = kind.dtype.itemsize
+    slow, fast = (side.lines, planes * depth) if along_k else (depth, side.lines)
+    leading = round_up(fast * size, 128 if fast * size >= 1024 else ALIGNMENT) // size
+    batches = problem.batch if side.operand.batch_stride else 1
+    outers = problem.outer if side.operand.outer_stride else 1
+    one = slow * leading
+    strides = (leading, 1) if along_k else (1, leading)
+    operand = Operand(kind.dtype, *strides, one if batches > 1 else 0, batches * one if outers > 1 else 0)
+    return Staged(side, Side(kind, side.lines, depth, operand), round_up(outers * batches * one * size, REGION_ALIGNMENT))

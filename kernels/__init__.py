@@ -1,0 +1,1 @@
+"""Device code. It knows nothing of plans or of torch."""

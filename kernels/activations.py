@@ -1,0 +1,39 @@
+"""The activations, each under its public name. They take f32 or f64, and keep NaN and +inf."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def relu(x: tl.tensor) -> tl.tensor:
+    return tl.where(x < 0, 0.0, x)
+
+
+@triton.jit
+def gelu(x: tl.tensor) -> tl.tensor:
+    if x.dtype == tl.float64:
+        return 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+    else:
+        # gelu(x) = relu(x) - t * Q(t), with t = |x| and Q the normal tail. `tl.erf` is three times the work, and loses
+        # the tail to cancellation. This minimax fit of log2 Q on [0, 6] is within 4e-8 absolute and 4e-5 relative,
+        # and falls on from there: at 12 the tail is exactly 0, so infinities never meet it.
+        t = tl.minimum(tl.abs(x), 12.0)
+        p = 2.30062586e-05 - 1.43403912e-06 * t
+        p = p * t - 1.11853717e-04
+        p = p * t - 3.04077166e-04
+        p = p * t + 7.26028107e-03
+        p = p * t - 5.26140538e-02
+        p = p * t - 4.59176477e-01
+        p = p * t - 1.15110793
+        return tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL) - t * tl.exp2(p * t - 1)
+
+
+@triton.jit
+def gelu_tanh(x: tl.tensor) -> tl.tensor:
+    # (1 + tanh(u)) / 2 is the sigmoid of 2u, which does not cancel in the tail.
+    return x / (1 + tl.exp(x * (-1.5957691216057308 - 0.07135481627260025 * x * x)))
+
+
+@triton.jit
+def silu(x: tl.tensor) -> tl.tensor:
+    return x / (1 + tl.exp(-x))

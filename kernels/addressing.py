@@ -1,0 +1,52 @@
+"""Turning a matrix and a tile into pointers."""
+
+import triton
+import triton.language as tl
+
+from .parameters import Matrix, Work
+
+
+@triton.jit
+def select_matrix(matrix: Matrix, work: Work) -> Matrix:
+    """The one matrix of a batch or table that `work` belongs to."""
+    if matrix.leading is None:
+        address = matrix.address + work.outer.to(tl.int64) * matrix.outer_stride
+        address += work.batch.to(tl.int64) * matrix.batch_stride
+        return Matrix(address, 0, 0, matrix.row_stride, matrix.col_stride, matrix.coding, None, 1)
+    else:
+        address = tl.load(matrix.address.to(tl.pointer_type(tl.int64)) + work.batch).to(matrix.address.dtype)
+        address = tl.multiple_of(address, matrix.vector * matrix.address.dtype.element_ty.primitive_bitwidth // 8)
+        leading = tl.load(matrix.leading + work.batch) // matrix.vector * matrix.vector
+        if matrix.row_stride is None:
+            return Matrix(address, 0, 0, leading, matrix.col_stride, matrix.coding, None, 1)
+        else:
+            return Matrix(address, 0, 0, matrix.row_stride, leading, matrix.coding, None, 1)
+
+
+@triton.jit
+def pointers(matrix: Matrix, row: tl.tensor, col: tl.tensor, i: tl.tensor, j: tl.tensor) -> tl.tensor:
+    """Pointers to the elements (row + i, col + j).
+
+    The corner takes 64 bits. Offsets from it take the width of the strides, which the host widens where needed.
+    """
+    corner = matrix.address + row.to(tl.int64) * matrix.row_stride + col.to(tl.int64) * matrix.col_stride
+    return corner + (i * matrix.row_stride + j * matrix.col_stride)
+
+
+@triton.jit
+def store_tile(matrix: Matrix, values: tl.tensor, work: Work, col: tl.tensor, i: tl.tensor, j: tl.tensor) -> None:
+    """Write the part of `values` that lies inside the work's matrix."""
+    target = pointers(select_matrix(matrix, work), work.row, col, i, j)
+    tl.store(target, values, mask=(i < work.rows) & (j < work.cols))
+
+
+@triton.jit
+def up_column(work: Work) -> tl.tensor:
+    """In a gated product, the column of the up half that pairs with the tile's first gate column."""
+    return 2 * work.col + work.cols
+
+
+@triton.jit
+def halves(tile: tl.tensor) -> tuple:
+    """The left and right halves of a tile."""
+    return tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))

@@ -1,0 +1,30 @@
+"""How the TMA kernel lays its tiles out in shared memory and in registers."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ..parameters import Spec
+
+
+@gluon.constexpr_function
+def shared_layout(block: list[int], dtype: gl.dtype) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout.get_default_for(list(block), dtype)
+
+
+@gluon.constexpr_function
+def sums_layout(spec: Spec, dtype: gl.dtype) -> gl.NVMMADistributedLayout:
+    width = min(spec.wide, 128) if dtype.is_int() else spec.wide  # Triton's integer instructions stop short of 256
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 256 // dtype.primitive_bitwidth])
+
+
+@gluon.constexpr_function
+def row_layout(cols: int, vector: int) -> gl.BlockedLayout:
+    """Neighbouring threads hold neighbouring vectors of a row."""
+    across = min(32, cols // vector)
+    return gl.BlockedLayout([1, vector], [32 // across, across], [4, 1], [1, 0])
+
+
+@gluon.constexpr_function
+def lanes_layout(lanes: int, warps: int) -> gl.BlockedLayout:
+    """Every warp holds all the lanes, so that a search for a group needs no barrier."""
+    return gl.BlockedLayout([lanes // 32], [32], [warps], [0])

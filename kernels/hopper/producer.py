@@ -1,0 +1,100 @@
+"""The warp that fills the ring of stages."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+from ..addressing import up_column
+from ..parameters import Extent, Matrix, Pipeline, Work
+from ..schedule import LANES, ceil_div, count_tiles, first_cursor, locate
+from .layouts import lanes_layout
+from .renamed import async_load
+from .windows import coordinates, describe
+
+
+@gluon.jit
+def produce(a: Matrix, b: Matrix, extent: Extent, pipeline: Pipeline, spec: gl.constexpr) -> None:
+    """`a` and `b` are descriptors, or tables from which each tile's descriptors are made."""
+    lanes = gl.arange(0, LANES, lanes_layout(LANES, 1))
+    cursor = first_cursor()
+    position = 0
+    for tile in range(gl.program_id(0), count_tiles(extent, lanes, spec), gl.num_programs(0)):
+        work, cursor = locate(tile, cursor, extent, lanes, spec)
+        a_source = a
+        b_source = b
+        if spec.grouping == "table":
+            # The last tile's loads must have finished with the descriptors that are about to be overwritten.
+            for earlier in range(gl.maximum(position - spec.stages, 0), position):
+                mbarrier.wait(pipeline.full.index(earlier % spec.stages), earlier // spec.stages & 1)
+            a_source = describe(a, work, work.row + work.rows, True, spec.a_block)
+            b_source = describe(b, work, (work.col + work.cols) * (2 if spec.gated else 1), False, spec.b_block)
+        for step in range(ceil_div(work.depth, spec.tile_k)):
+            _fill(a_source, b_source, work, step * spec.tile_k, pipeline, position, spec)
+            position += 1
+
+
+@gluon.jit
+def _fill(
+    a: tma.tensor_descriptor,
+    b: tma.tensor_descriptor,
+    work: Work,
+    done: gl.tensor,
+    pipeline: Pipeline,
+    position: gl.tensor,
+    spec: gl.constexpr,
+) -> None:
+    stage = position % spec.stages
+    landed = pipeline.full.index(stage)
+    mbarrier.wait(pipeline.empty.index(stage), (position // spec.stages & 1) ^ 1)
+    mbarrier.expect(landed, (spec.tile_m + spec.tile_n) * spec.tile_k * a.dtype.primitive_bitwidth // 8)
+
+    wide = pipeline.wide.index(stage)
+    if spec.swap:
+        _load_a(a, work, 0, done, wide, landed, spec)
+    elif spec.gated:
+        lines: gl.constexpr = 2 if spec.b_along_k else 3
+        _load_b(b, work, work.col, done, wide.slice(0, spec.tile_width, lines), landed, spec)
+        _load_b(b, work, up_column(work), done, wide.slice(spec.tile_width, spec.tile_width, lines), landed, spec)
+    else:
+        _load_b(b, work, work.col, done, wide, landed, spec)
+    for part in gl.static_range(spec.parts):
+        tall = pipeline.tall.index(stage * spec.parts + part)
+        if spec.swap:
+            _load_b(b, work, work.col + part * spec.tall, done, tall, landed, spec)
+        else:
+            _load_a(a, work, part * spec.tall, done, tall, landed, spec)
+
+
+@gluon.jit
+def _load_a(
+    a: tma.tensor_descriptor,
+    work: Work,
+    down: gl.constexpr,
+    done: gl.tensor,
+    target: gl.shared_memory_descriptor,
+    landed: gl.shared_memory_descriptor,
+    spec: gl.constexpr,
+) -> None:
+    if spec.a_along_k:
+        # Rows of the next group do no harm: they reach only results that are not stored.
+        at = coordinates(a, work, work.row + down, 0, work.k + done, False)
+    else:
+        at = coordinates(a, work, work.k + done, work.depth - done, work.row + down, spec.grouping == "depth")
+    async_load(a, at, landed, target)
+
+
+@gluon.jit
+def _load_b(
+    b: tma.tensor_descriptor,
+    work: Work,
+    col: gl.tensor,
+    done: gl.tensor,
+    target: gl.shared_memory_descriptor,
+    landed: gl.shared_memory_descriptor,
+    spec: gl.constexpr,
+) -> None:
+    if spec.b_along_k:
+        at = coordinates(b, work, col, 0, work.k + done, False)
+    else:
+        at = coordinates(b, work, work.k + done, work.depth - done, col, spec.grouping == "depth")
+    async_load(b, at, landed, target)

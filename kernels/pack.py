@@ -1,0 +1,43 @@
+"""Copying an operand into the layout and type that a main loop reads fastest."""
+
+import triton
+import triton.language as tl
+
+from .addressing import pointers, select_matrix
+from .conversions import round_to_tf32, unpack_nibbles
+from .parameters import Extent, Matrix
+from .schedule import await_previous_kernel, first_cursor, locate
+
+
+@triton.jit
+def pack(source: Matrix, target: Matrix, extent: Extent, plane_stride: tl.tensor, spec: tl.constexpr) -> None:
+    """Copy an m x n matrix. The target's rows are contiguous, and `extent.k` long with their padding of zeros.
+
+    4-bit values become bytes. With `plane_stride`, f32 values become three bf16 parts that far apart.
+    """
+    await_previous_kernel(spec)
+    work, _ = locate(tl.program_id(0), first_cursor(), extent, None, spec)
+    packing: tl.constexpr = 1 if source.coding is None else 2
+    i = tl.arange(0, spec.tile_m)[:, None]
+    j = tl.arange(0, spec.tile_n // packing)[None, :]
+    origin = pointers(select_matrix(source, work), work.row, work.col // packing, i, j)
+    values = tl.load(origin, mask=(i < work.rows) & (j * packing < work.cols), other=0)
+    if source.coding is not None:
+        values = unpack_nibbles(values, source.coding, tl.int8)
+    if spec.round_tf32:
+        values = round_to_tf32(values)
+
+    j = tl.arange(0, spec.tile_n)[None, :]
+    destination = pointers(select_matrix(target, work), work.row, work.col, i, j)
+    inside = (i < work.rows) & (j < extent.k - work.col)
+    if plane_stride is None:
+        tl.store(destination, values, mask=inside)
+    else:
+        # Within this range no part, and no product of parts, overflows or underflows. NaN marks the rest.
+        size = tl.abs(values)
+        values = tl.where((size == 0) | ((size >= 2.0**-50) & (size <= 2.0**48)), values, float("nan"))
+        for _ in tl.static_range(3):
+            part = values.to(tl.bfloat16)
+            tl.store(destination, part, mask=inside)
+            values -= part.to(tl.float32)
+            destination += plane_stride

@@ -1,0 +1,136 @@
+"""What the kernels are given: a `Spec` that is compiled in, and tuples of run-time values.
+
+A field of a tuple may arrive as a constant (a stride of 0 or 1, or None for what is absent), and is then compiled in too.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+@dataclass(frozen=True)
+class Spec:
+    tile_m: int
+    tile_n: int  # columns of B: half as many of D when gated
+    tile_k: int = 0
+    stages: int = 0
+    grouping: str = "none"
+    gated: bool = False
+    swap: bool = False  # N is the tall side of the instruction
+    overlap_launch: bool = False  # programmatic dependent launch
+    accumulator: str = "fp32"
+    tf32: bool = False
+    promote: bool = False  # sum each step of K apart, then add it outside the tensor core
+    native_fp8: bool = False
+    # For the pointer loop.
+    round_tf32: bool = False
+    exact_depth: int = 0  # sum K in runs of this length, each of which fits int32
+    k_remainder: bool = False  # K does not end on a whole vector, so its end is loaded apart
+    row_vector: int = 1  # how many rows of A, and columns of B, one load fetches
+    col_vector: int = 1
+    # For the TMA loop.
+    consumers: int = 0  # warp groups that multiply
+    pingpong: bool = False
+    a_along_k: bool = True  # whether K is the contiguous dimension
+    b_along_k: bool = True
+    piece: int = 0  # how much of the wide side is staged for one store
+
+    @property
+    def tile_width(self) -> int:
+        """Columns of D in a tile."""
+        return self.tile_n // 2 if self.gated else self.tile_n
+
+    @property
+    def parts(self) -> int:
+        """Warp groups that share a tile."""
+        return 1 if self.pingpong or not self.consumers else self.consumers
+
+    @property
+    def tall(self) -> int:
+        """The rows of one part's sums, as the instruction sees them."""
+        return (self.tile_n if self.swap else self.tile_m) // self.parts
+
+    @property
+    def wide(self) -> int:
+        return self.tile_m if self.swap else self.tile_n
+
+    # The boxes that TMA moves, as (outer, batch, slow, fast).
+
+    @property
+    def a_block(self) -> list[int]:
+        return self._block(self.wide if self.swap else self.tall, self.a_along_k)
+
+    @property
+    def b_block(self) -> list[int]:
+        return self._block(self.tall if self.swap else self.tile_width, self.b_along_k)
+
+    @property
+    def b_stage(self) -> list[int]:
+        """Two of `b_block`, side by side, when gated."""
+        return self._block(self.tall if self.swap else self.wide, self.b_along_k)
+
+    @property
+    def d_block(self) -> list[int]:
+        return [1, 1, self.piece, self.tall] if self.swap else [1, 1, self.tall, self.piece]
+
+    def _block(self, lines: int, along_k: bool) -> list[int]:
+        return [1, 1, lines, self.tile_k] if along_k else [1, 1, self.tile_k, lines]
+
+
+class Matrix(NamedTuple):
+    address: Any
+    outer_stride: Any
+    batch_stride: Any
+    row_stride: Any
+    col_stride: Any
+    coding: Any = None  # what its bytes hold, where Triton has no type for that: "e4m3", "e5m2", "s4" or "u4"
+    leading: Any = None  # in a table of groups: the leading dimensions, with `address` an array of addresses
+    vector: Any = 1  # in a table of groups: elements that every address and length is a multiple of
+
+
+class Extent(NamedTuple):
+    m: Any
+    n: Any  # columns of D
+    k: Any  # in stored elements of A
+    batch: Any
+    outer: Any
+    k_slice: Any = None  # split-K: `outer` counts slices of this length
+    groups: Any = None  # cumulative ends, or (m, n, k) triples
+    n_multiple: Any = 1  # in a table of groups: what every n and k is a multiple of
+    k_multiple: Any = 1
+    last_byte: Any = None  # the bits that count in the last byte of K, if not all
+
+
+class Epilogue(NamedTuple):
+    d: Any
+    alpha: Any = None  # None: 1, and integer sums stay integers
+    beta: Any = None
+    c: Any = None
+    bias: Any = None
+    scale_a: Any = None
+    scale_b: Any = None
+    preactivation: Any = None
+    activation: Any = None
+
+
+class Work(NamedTuple):
+    """One tile: where it starts, and how much of its matrix or group lies from there on."""
+
+    outer: Any
+    batch: Any
+    row: Any
+    col: Any
+    k: Any
+    rows: Any
+    cols: Any
+    depth: Any
+    live: Any  # false past the last group, where D is zero
+
+
+class Pipeline(NamedTuple):
+    """The TMA kernel's shared memory: a ring of stages, and the barriers that pass them round."""
+
+    tall: Any  # for each stage and part
+    wide: Any  # for each stage
+    full: Any  # a stage has landed
+    empty: Any  # a stage has been multiplied
+    turn: Any  # ping-pong: a consumer may start its tile

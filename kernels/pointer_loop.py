@@ -1,0 +1,150 @@
+"""The sum over K, with operands loaded through pointers: `cp.async` into `mma.sync`, or into `wgmma` on Hopper."""
+
+import triton
+import triton.language as tl
+
+from .addressing import pointers, select_matrix, up_column
+from .conversions import as_fp8, clamp_to_int32, round_to_tf32, unpack_nibbles, widen
+from .parameters import Extent, Matrix, Work
+from .schedule import ceil_div
+
+# K's remainder starts at a multiple of every instruction's depth, so that the bits do not depend on whether it exists.
+REMAINDER = tl.constexpr(32)
+
+
+@triton.jit
+def sum_products(a: Matrix, b: Matrix, scales: Matrix, extent: Extent, work: Work, spec: tl.constexpr) -> tl.tensor:
+    """A tile of A @ B. `scales`, if given, has a row for each `tile_k` values of K."""
+    a_tile = select_matrix(a, work)
+    b_tile = select_matrix(b, work)
+    if spec.exact_depth:
+        total = tl.zeros((spec.tile_m, spec.tile_n), tl.int64)
+        for run in tl.range(ceil_div(work.depth, spec.exact_depth)):
+            start = run * spec.exact_depth
+            depth = tl.minimum(work.depth - start, spec.exact_depth)
+            total += _sum_run(a_tile, b_tile, scales, extent, work, work.k + start, depth, spec)
+        return clamp_to_int32(total)
+    else:
+        return _sum_run(a_tile, b_tile, scales, extent, work, work.k, work.depth, spec)
+
+
+@triton.jit
+def tile_columns(work: Work, spec: tl.constexpr) -> tuple:
+    """For each column of a tile of B: its distance from the first, and whether to load it."""
+    j = tl.arange(0, spec.tile_n)
+    # Reading to the end of a vector keeps loads wide. The extra columns reach no stored result.
+    inside = j % spec.tile_width < _round_up(tl.minimum(work.cols, spec.tile_width), spec.col_vector)
+    if spec.gated:
+        return j % spec.tile_width + (j // spec.tile_width).to(tl.int64) * (up_column(work) - work.col), inside
+    else:
+        return j, inside
+
+
+@triton.jit
+def _sum_run(
+    a: Matrix, b: Matrix, scales: Matrix, extent: Extent, work: Work, k: tl.tensor, depth: tl.tensor, spec: tl.constexpr
+) -> tl.tensor:
+    # A single row or column is multiplied element by element, and summed along K only at the end.
+    sums = tl.zeros((spec.tall, spec.tile_k if spec.wide == 1 else spec.wide), _accumulator(spec))
+    whole = depth
+    if spec.k_remainder:
+        whole = tl.maximum(depth - 1, 0) // REMAINDER * REMAINDER
+    for step in tl.range(ceil_div(whole, spec.tile_k), num_stages=spec.stages):
+        done = step * spec.tile_k
+        sums = _step(sums, a, b, scales, work, k + done, whole - done, None, spec.tile_k, spec)
+    if spec.k_remainder:
+        last: tl.constexpr = spec.tile_k if spec.wide == 1 else REMAINDER
+        last_byte = extent.last_byte
+        if extent.last_byte is not None:
+            last_byte = tl.where(k + depth == extent.k, last_byte, -1)
+        sums = _step(sums, a, b, scales, work, k + whole, depth - whole, last_byte, last, spec)
+    if spec.wide == 1:
+        sums = tl.sum(sums, 1, keep_dims=True)
+    return sums.T if spec.swap else sums
+
+
+@triton.jit
+def _step(
+    sums: tl.tensor,
+    a: Matrix,
+    b: Matrix,
+    scales: Matrix,
+    work: Work,
+    k: tl.tensor,
+    left: tl.tensor,
+    last_byte: tl.tensor,
+    length: tl.constexpr,
+    spec: tl.constexpr,
+) -> tl.tensor:
+    """Add the products of `length` values of K from `k` on, of which `left` exist."""
+    by_element: tl.constexpr = spec.wide == 1
+    i = tl.arange(0, spec.tile_m)
+    i_inside = i < _round_up(tl.minimum(work.rows, spec.tile_m), spec.row_vector)
+    j, j_inside = tile_columns(work, spec)
+    b_across = Matrix(b.address, 0, 0, b.col_stride, b.row_stride, b.coding, None, 1)
+    a_tile = _load(a, work.row, i, i_inside, k, left, last_byte, length, 1 if by_element or not spec.swap else 0)
+    b_tile = _load(b_across, work.col, j, j_inside, k, left, last_byte, length, 1 if by_element or spec.swap else 0)
+    a_tile = _operand(a_tile, a.coding, a, spec)
+    b_tile = _operand(b_tile, b.coding, a, spec)
+    tall = b_tile if spec.swap else a_tile
+    wide = a_tile if spec.swap else b_tile
+
+    precision: tl.constexpr = "tf32" if spec.tf32 else "ieee"
+    if by_element:
+        return sums + tall.to(sums.dtype) * wide.to(sums.dtype)
+    elif spec.promote:
+        factor = 1.0
+        if scales is not None:
+            group = pointers(select_matrix(scales, work), k // spec.tile_k, work.col, 0, j)
+            factor = tl.load(group, mask=j_inside & (left > 0), other=0).to(tl.float32)[:, None]
+        # An addition would be folded back into the dot.
+        return tl.fma(tl.dot(tall, wide, input_precision=precision), factor, sums)
+    else:
+        return tl.dot(tall, wide, sums, input_precision=precision, out_dtype=sums.dtype)
+
+
+@triton.jit
+def _load(
+    matrix: Matrix,
+    first: tl.tensor,
+    lines: tl.tensor,
+    inside: tl.tensor,
+    k: tl.tensor,
+    left: tl.tensor,
+    last_byte: tl.tensor,
+    length: tl.constexpr,
+    k_axis: tl.constexpr,
+) -> tl.tensor:
+    """Rows `first + lines` of a matrix whose columns are K, with K along `k_axis`, and zeros outside."""
+    packing: tl.constexpr = 2 if matrix.coding == "s4" or matrix.coding == "u4" else 1
+    ks = tl.expand_dims(tl.arange(0, length // packing), 1 - k_axis)
+    source = pointers(matrix, first, k // packing, tl.expand_dims(lines, k_axis), ks)
+    tile = tl.load(source, mask=tl.expand_dims(inside, k_axis) & (ks * packing < left), other=0)
+    if last_byte is not None:
+        tile = tl.where(ks == left - 1, tile & last_byte.to(tile.dtype), tile)
+    return tile
+
+
+@triton.jit
+def _operand(tile: tl.tensor, coding: tl.constexpr, a: Matrix, spec: tl.constexpr) -> tl.tensor:
+    """A tile as the instruction takes it. Weights take the type of A."""
+    if spec.round_tf32:
+        return round_to_tf32(tile)
+    elif coding == "s4" or coding == "u4":
+        return unpack_nibbles(tile, coding, a.address.dtype.element_ty)
+    elif a.coding is None:
+        return widen(tile, coding, a.address.dtype.element_ty, spec.native_fp8)
+    elif spec.native_fp8:
+        return as_fp8(tile, coding)
+    else:
+        return widen(tile, coding, tl.float16, False)
+
+
+@triton.jit
+def _round_up(size: tl.tensor, multiple: tl.constexpr) -> tl.tensor:
+    return (size + (multiple - 1)) // multiple * multiple
+
+
+@triton.constexpr_function
+def _accumulator(spec: tl.constexpr) -> tl.dtype:
+    return tl.dtype(spec.accumulator)

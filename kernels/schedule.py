@@ -1,0 +1,142 @@
+"""Which tile a block works on: equal batches, slices of K and uneven groups, for both main loops."""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from .parameters import Extent, Work
+
+LANES = tl.constexpr(256)  # groups looked at in one step
+BAND = tl.constexpr(2048)  # rows of D that run together, so that they share their operands in L2
+
+
+@triton.jit
+def await_previous_kernel(spec: tl.constexpr) -> None:
+    """With dependent launch a kernel starts early, and may touch no memory before this."""
+    if spec.overlap_launch:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def ceil_div(size: tl.tensor, step: tl.constexpr) -> tl.tensor:
+    """Unlike `tl.cdiv`, right up to 2^31 - 1."""
+    return ((size.to(tl.uint32) + (step - 1)) // step).to(tl.int32)
+
+
+@triton.jit
+def count_tiles(extent: Extent, lanes: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    if spec.grouping == "none" or spec.grouping == "depth":
+        return extent.outer * extent.batch * _tiles_in(extent.m, extent.n, spec)
+    else:
+        tiles = 0
+        for first in tl.range(0, extent.batch + 1, LANES):
+            tiles += tl.sum(_group_tiles(first + lanes, extent, spec))
+        return tiles
+
+
+@triton.jit
+def first_cursor() -> tuple:
+    """Where `locate` resumes its search: a group, and the number of tiles before it."""
+    group = 0
+    return group, group
+
+
+@triton.jit
+def locate(tile: tl.tensor, cursor: tuple, extent: Extent, lanes: tl.tensor, spec: tl.constexpr) -> tuple:
+    """The work of a tile, and the cursor for any later tile."""
+    outer = 0
+    live = True
+    if spec.grouping == "none" or spec.grouping == "depth":
+        per_batch = _tiles_in(extent.m, extent.n, spec)
+        outer = tile // per_batch // extent.batch
+        batch = tile // per_batch % extent.batch
+        index = tile % per_batch
+    else:
+        batch, index, cursor = _find_group(tile, cursor, extent, lanes, spec)
+    row, col, k, rows, cols, depth = _bounds(batch, extent, spec)
+    if spec.grouping == "rows" or spec.grouping == "columns":
+        live = batch < extent.batch
+        depth *= live.to(tl.int32)
+        batch = tl.minimum(batch, extent.batch - 1)
+    if extent.k_slice is not None:
+        k = outer * extent.k_slice
+        depth = tl.minimum(extent.k_slice, depth - k)
+    down, across = _place(index, rows, cols, spec)
+    return Work(outer, batch, row + down, col + across, k, rows - down, cols - across, depth, live), cursor
+
+
+@triton.jit
+def _tiles_in(rows: tl.tensor, cols: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    return ceil_div(rows, spec.tile_m) * ceil_div(cols, spec.tile_width)
+
+
+@triton.jit
+def _place(index: tl.tensor, rows: tl.tensor, cols: tl.tensor, spec: tl.constexpr) -> tuple:
+    """The corner of a matrix's `index`th tile. Tiles run down a band of rows, then across it."""
+    tiles_down = ceil_div(rows, spec.tile_m)
+    band = tl.minimum(tiles_down, BAND // spec.tile_m)
+    per_band = band * ceil_div(cols, spec.tile_width)
+    top = index // per_band * band
+    height = tl.minimum(tiles_down - top, band)
+    index %= per_band
+    return (top + index % height) * spec.tile_m, index // height * spec.tile_width
+
+
+@triton.jit
+def _find_group(tile: tl.tensor, cursor: tuple, extent: Extent, lanes: tl.tensor, spec: tl.constexpr) -> tuple:
+    first, before = cursor
+    counts = _group_tiles(first + lanes, extent, spec)
+    total = tl.sum(counts)
+    while tile >= before + total:
+        before += total
+        first += LANES
+        counts = _group_tiles(first + lanes, extent, spec)
+        total = tl.sum(counts)
+    passed = before + tl.cumsum(counts, 0) <= tile
+    return first + tl.sum(passed.to(tl.int32)), tile - before - tl.sum(counts * passed.to(tl.int32)), (first, before)
+
+
+@triton.jit
+def _group_tiles(group: tl.tensor, extent: Extent, spec: tl.constexpr) -> tl.tensor:
+    _, _, _, rows, cols, _ = _bounds(group, extent, spec)
+    return _tiles_in(rows, cols, spec)
+
+
+@triton.jit
+def _bounds(group: tl.tensor, extent: Extent, spec: tl.constexpr) -> tuple:
+    """A group's first row, column and k, and its size along each. `group` may be a vector."""
+    row = 0
+    col = 0
+    k = 0
+    rows = extent.m
+    cols = extent.n
+    depth = extent.k
+    if spec.grouping == "rows":
+        row, rows = _span(group, extent, extent.m)
+    elif spec.grouping == "columns":
+        col, cols = _span(group, extent, extent.n)
+    elif spec.grouping == "depth":
+        k, depth = _span(group, extent, extent.k)
+    elif spec.grouping == "table":
+        rows = _table_size(group, extent, 0)
+        cols = _table_size(group, extent, 1) // (spec.tile_n // spec.tile_width)
+        # Dividing and multiplying tells the compiler that whole vectors can be moved.
+        cols = cols // extent.n_multiple * extent.n_multiple
+        depth = _table_size(group, extent, 2) // extent.k_multiple * extent.k_multiple
+    return row, col, k, rows, cols, depth
+
+
+@triton.jit
+def _span(group: tl.tensor, extent: Extent, total: tl.tensor) -> tuple:
+    """Start and length, kept inside the tensor whatever the offsets say. One more group covers what they leave."""
+    start = tl.load(extent.groups + group - 1, mask=(group > 0) & (group <= extent.batch), other=0)
+    end = tl.load(extent.groups + group, mask=group < extent.batch, other=0)
+    end = tl.where(group == extent.batch, total, tl.minimum(end, total))
+    start = tl.minimum(tl.maximum(start, 0), total)
+    return start, tl.maximum(end, start) - start
+
+
+@triton.jit
+def _table_size(group: tl.tensor, extent: Extent, which: tl.constexpr) -> tl.tensor:
+    return tl.maximum(tl.load(extent.groups + 3 * group.to(tl.int64) + which, mask=group < extent.batch, other=0), 0)
