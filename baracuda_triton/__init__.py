@@ -1,6 +1,63 @@
 """Fast, exactly specified matrix products for PyTorch, written in Triton."""
 
-from . import reference
+from . import catalogue, reference
 from .packing import Packed, pack, unpack
+from .plans import GemmDescriptor, GemmPlan, Group, GroupedGemmPlan, PreparedGroups
+from .vocabulary.errors import (
+    BaracudaError,
+    InternalError,
+    InvalidProblemError,
+    MisalignedOperandError,
+    NotSupportedError,
+    Status,
+    WorkspaceError,
+)
+from .vocabulary.kinds import (
+    ActivationKind,
+    ArchSku,
+    BackendKind,
+    BiasElementKind,
+    ElementKind,
+    EpilogueKind,
+    LayoutSku,
+    MathPrecision,
+)
+from .vocabulary.preference import PlanPreference, PrecisionGuarantee
+from .vocabulary.sku import FamilyKind, KernelSku
+from .vocabulary.views import MatrixMut, MatrixRef, VectorRef, Workspace
 
-__all__ = ["Packed", "pack", "reference", "unpack"]
+__all__ = [
+    "ActivationKind",
+    "ArchSku",
+    "BackendKind",
+    "BaracudaError",
+    "BiasElementKind",
+    "ElementKind",
+    "EpilogueKind",
+    "FamilyKind",
+    "GemmDescriptor",
+    "GemmPlan",
+    "Group",
+    "GroupedGemmPlan",
+    "InternalError",
+    "InvalidProblemError",
+    "KernelSku",
+    "LayoutSku",
+    "MathPrecision",
+    "MatrixMut",
+    "MatrixRef",
+    "MisalignedOperandError",
+    "NotSupportedError",
+    "Packed",
+    "PlanPreference",
+    "PrecisionGuarantee",
+    "PreparedGroups",
+    "Status",
+    "VectorRef",
+    "Workspace",
+    "WorkspaceError",
+    "catalogue",
+    "pack",
+    "reference",
+    "unpack",
+]

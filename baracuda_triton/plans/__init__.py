@@ -1,0 +1,8 @@
+"""Plans: a product is described and selected once, then run on tensors or views. The catalogue shares their checks."""
+
+from .descriptor import GemmDescriptor
+from .gemm import GemmPlan
+from .grouped import GroupedGemmPlan, PreparedGroups
+from .groups import Group
+
+__all__ = ["GemmDescriptor", "GemmPlan", "Group", "GroupedGemmPlan", "PreparedGroups"]

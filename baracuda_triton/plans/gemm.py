@@ -1,0 +1,82 @@
+"""The plan of a plain or batched product."""
+
+import dataclasses
+from typing import Any
+
+from torch import Tensor
+
+from ..planning import PlanCache
+from ..problem import Device, Problem
+from ..vocabulary.errors import Status
+from ..vocabulary.sku import FamilyKind
+from ..vocabulary.views import MatrixMut, Workspace
+from .call import CheckedCall
+from .descriptor import GemmDescriptor, dense_operands, problem_of
+from .placement import MatrixLike, VectorLike
+from .pointers import ASKING, NULL, Stream, locate, real, stream_handle
+from .selected import SelectedPlan
+
+_calls: PlanCache[CheckedCall] = PlanCache()
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class GemmPlan(SelectedPlan):
+    """A product, selected once with `GemmPlan.select` and run many times. Immutable; owns no device memory."""
+
+    _family = FamilyKind.PLAIN
+
+    @staticmethod
+    def _usual_problem(product: GemmDescriptor, device: Device) -> Problem:
+        return problem_of(product, device, dense_operands(product))
+
+    def can_implement(self, a: MatrixLike, b: MatrixLike, d: Tensor | MatrixMut, **others: Any) -> Status:
+        """Raise what `run` would for the same arguments, and launch nothing. The workspace may be left out."""
+        plan = self if "workspace" in others else self._without_workspace()
+        plan.run(a, b, d, **others | {"stream": ASKING})
+        return Status.SUCCESS
+
+    def run(
+        self,
+        a: MatrixLike,
+        b: MatrixLike,
+        d: Tensor | MatrixMut,
+        *,
+        c: MatrixLike | None = None,
+        bias: VectorLike | None = None,
+        scale_a: VectorLike | None = None,
+        scale_b: VectorLike | None = None,
+        alpha: float = 1.0,
+        beta: float | None = None,
+        workspace: Workspace | Tensor | None = None,
+        stream: Stream = None,
+    ) -> None:
+        """Launch the product into `d`, without synchronising. `beta` is by default 1 with a C, and 0 without.
+
+        Tensors have their mathematical shapes, with or without the batch in front: `b` is k x n in either layout.
+        """
+        if type(alpha) is not float:
+            alpha = real("alpha", alpha)
+        if type(beta) is not float:
+            beta = real("beta", beta) if beta is not None else 0.0 if c is None else 1.0
+        a_at, a_facts = locate(a)
+        b_at, b_facts = locate(b)
+        d_at, d_facts = locate(d)
+        c_at, c_facts = NULL if c is None else locate(c)
+        bias_at, bias_facts = NULL if bias is None else locate(bias)
+        scale_a_at, scale_a_facts = NULL if scale_a is None else locate(scale_a)
+        scale_b_at, scale_b_facts = NULL if scale_b is None else locate(scale_b)
+        scratch_at, scratch_facts = NULL if workspace is None else locate(workspace)
+        key = (
+            self, alpha == 1.0, not beta,
+            a_facts, b_facts, c_facts, d_facts, bias_facts, scale_a_facts, scale_b_facts, scratch_facts,
+        )  # fmt: skip
+        try:
+            call = _calls[key]
+        except (KeyError, TypeError):
+            given = {"a": a, "b": b, "c": c, "d": d, "bias": bias, "scale_a": scale_a, "scale_b": scale_b}
+            call = CheckedCall(self.descriptor, given, workspace, alpha, beta, self.device, 1, self._plan_for)
+            _calls.keep(key, call)
+        call.check(a_at, b_at, c_at, d_at, bias_at, scale_a_at, scale_b_at, scratch_at)
+        if stream is not ASKING:
+            handle = stream_handle(stream, call.device)
+            call.launch(handle, scratch_at, alpha, beta, a_at, b_at, d_at, c_at, bias_at, scale_a_at, scale_b_at)
