@@ -3,7 +3,7 @@ import tempfile
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 HAS_GPU = torch.cuda.is_available()
 
@@ -12,10 +12,11 @@ _tables = tempfile.TemporaryDirectory(prefix="baracuda-tables-")
 os.environ["BARACUDA_TRITON_TABLES"] = _tables.name
 torch.set_num_threads(1)
 
-# On a GPU an example may need a kernel of its own, and compiling one takes seconds.
+# On a GPU an example may need a kernel of its own, and compiling one takes seconds: few are run, and none shrunk.
 settings.register_profile(
     "seeded",
     max_examples=8 if HAS_GPU else 20,
+    phases=[Phase.explicit, Phase.generate, *([] if HAS_GPU else [Phase.shrink])],
     derandomize=True,
     database=None,
     deadline=None,

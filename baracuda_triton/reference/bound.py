@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..packing import Packed
+from .activations import ACTIVATIONS
 from .product import activate, halves, inner_products, scaled
 from .rounding import spacing, store
 from .summation import summation_error
@@ -117,7 +118,10 @@ def _activated(terms: Terms, x: _Estimate) -> _Estimate:
     else:  # half a unit here and half in the store; 8-bit results are held to f16's standard
         dtype = torch.bfloat16 if terms.out_dtype == torch.bfloat16 else torch.float16
         approximation = (spacing(value, dtype) / 2).clamp(min=1e-8).where(value.isfinite(), 0.0)
-    return _Estimate(value, _finite(below.abs().maximum(above.abs())) + dip + _finite(approximation))
+    error = _finite(below.abs().maximum(above.abs())) + dip + _finite(approximation)
+    if ACTIVATIONS[terms.activation].forward(torch.tensor(-torch.inf)).isnan():  # torch's own formula gives up there
+        error = error.masked_fill(x.value == -torch.inf, torch.inf)
+    return _Estimate(value, error)
 
 
 def _multiplied(terms: Terms, x: _Estimate, y: _Estimate) -> _Estimate:

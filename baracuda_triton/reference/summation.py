@@ -23,15 +23,20 @@ def summation_error(terms: Terms) -> torch.Tensor:
     info = torch.finfo(arithmetic.accumulator)
     a, b = (x.nan_to_num(0.0, 0.0, 0.0) for x in multiplicands(terms))
     size_a, size_b = _size(a, terms.kinds[0]), _size(b, terms.kinds[1])
-    peak, mass = _running_sums(a, b, size_a, size_b)
-    peak = peak + abs(terms.initial)
-    error = (a.shape[-1] + _SPARE_ADDITIONS) * info.eps * (peak + info.tiny)
-
-    whole = all(torch.equal(x, x.round()) for x in (a, b)) and terms.initial % 1 == 0
-    if whole:  # nothing is lost from whole numbers while they fit the accumulator
-        error = error.where(mass + abs(terms.initial) > 1 / info.eps, 0.0)
-    if arithmetic.math is MathPrecision.FP8 and not (whole and _FP8_RUN * size_a.max() * size_b.max() <= 1 / _FP8_EPS):
-        error = error + min(a.shape[-1], _FP8_RUN) * _FP8_EPS * mass
+    short_runs = arithmetic.math is MathPrecision.FP8
+    error = peak = a.new_zeros(())
+    # Nothing is lost from whole numbers while they fit the accumulator.
+    if not (
+        all(torch.equal(x, x.round()) for x in (a, b))
+        and terms.initial % 1 == 0
+        and (size_a @ size_b).max() + abs(terms.initial) <= 1 / info.eps
+        and (not short_runs or _FP8_RUN * size_a.max() * size_b.max() <= 1 / _FP8_EPS)
+    ):
+        peak, mass = _running_sums(a, b, size_a, size_b)
+        peak = peak + abs(terms.initial)
+        error = (a.shape[-1] + _SPARE_ADDITIONS) * info.eps * (peak + info.tiny)
+        if short_runs:
+            error = error + min(a.shape[-1], _FP8_RUN) * _FP8_EPS * mass
     if arithmetic.math is MathPrecision.TF32:
         tie_a, tie_b = _ties(terms.a), _ties(terms.b)
         error = error + tie_a @ (size_b + tie_b) + size_a @ tie_b

@@ -5,6 +5,10 @@ import torch
 from ..problem import Operand
 
 
+def allocate(nbytes: int, device: torch.device) -> torch.Tensor:
+    return torch.empty(nbytes, dtype=torch.uint8, device=device)
+
+
 class Buffer:
     """`view` is (outer, batch, rows, columns), with size 1 along each dimension that the operand repeats."""
 
@@ -16,9 +20,9 @@ class Buffer:
         offset = margin // dtype.itemsize + (not operand.aligned)
         # NaN in every floating-point type, and a large value in every integer type.
         self._poison = 0xFF if dtype.is_floating_point else 0x7F
-        self._bytes = torch.empty((offset + extent) * dtype.itemsize + margin, dtype=torch.uint8, device=device)
+        self._bytes = allocate((offset + extent) * dtype.itemsize + margin, device)
         self._shape = shape
-        self.view = self._bytes.view(dtype).as_strided(sizes, strides, offset)
+        self.view = self._bytes.view(dtype)[offset:].as_strided(sizes, strides)
         self.address = self._bytes.data_ptr() + offset * dtype.itemsize
         self.poison()
 
@@ -35,7 +39,7 @@ class Buffer:
         """Raise an `AssertionError` if anything outside the elements was written."""
         view, width = self.view, self.view.itemsize
         changed = self._bytes != self._poison
-        start = int(view.storage_offset()) * width
+        start = self.address - self._bytes.data_ptr()
         changed.as_strided((*view.shape, width), (*(stride * width for stride in view.stride()), 1), start).zero_()
         if changed.any():
             first = int(changed.byte().argmax()) - start

@@ -20,6 +20,8 @@ class Values:
         self._generator = torch.Generator(self._device).manual_seed(seed)
         self._whole = problem.arithmetic.math is MathPrecision.FP8 or problem.k > _LONG_SUM
         self._typical = 1.5 if problem.d.dtype.is_floating_point else 6.0 if problem.gated else 30.0
+        if problem.d.dtype == torch.uint8:  # only positive results are in range
+            self._typical *= 2
         (mean_a, spread_a), (mean_b, spread_b) = self._moments(problem.a_kind), self._moments(problem.b_kind)
         k = max(problem.k, 1)
         typical_sum = k * mean_a * mean_b + math.sqrt(k) * math.hypot(mean_a, spread_a) * math.hypot(mean_b, spread_b)
@@ -38,7 +40,7 @@ class Values:
         x.normal_(generator=self._generator)
         if name in ("a", "b"):
             return (x * _WHOLE_SPREAD).round().clamp(-_WHOLE_LIMIT, _WHOLE_LIMIT) if self._whole else x
-        x = x.clamp(-4, 4) * self._typical / 2
+        x = x.clamp(-4, 4) * min(self._typical, 30.0) / 2
         return x if dtype.is_signed else x.abs()
 
     def _empty(self, like: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

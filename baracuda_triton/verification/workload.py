@@ -39,7 +39,7 @@ class Workload:
     ) -> None:
         if in_place and (problem.c != problem.d or problem.gated):
             raise ValueError(f"C cannot be D: they are {problem.c} and {problem.d}, and gated is {problem.gated}")
-        self.problem, self._in_place, self._margin = problem, in_place, margin
+        self.problem, self.in_place, self._margin = problem, in_place, margin
         self._device = problem.device.torch_device
         self.parts = parts_of(problem, sizes)
         self.buffers = {name: self._allocate(name) for name in _INPUTS + _OUTPUTS if getattr(problem, name)}
@@ -81,7 +81,7 @@ class Workload:
         written["the workspace"] = Buffer(scratch, (1, 1, 1, plan.workspace_bytes), self._device, self._margin)
         for buffer in written.values():
             buffer.poison()
-        if self._in_place:
+        if self.in_place:
             written["d"].view.copy_(self.buffers["c"].view)
         self._launch(plan, written["the workspace"].address)
         for name, buffer in written.items():
