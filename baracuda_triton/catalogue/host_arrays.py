@@ -33,7 +33,7 @@ def read_host_array(name: str, array: HostArray, groups: int, per_group: int = 1
     elif groups >= SIZE_LIMIT:
         raise NotSupportedError(f"group_count = {groups} is not supported: it must be below 2^31")
     else:
-        values = np.frombuffer((ctypes.c_int32 * length).from_address(address), np.int32)
+        values = np.frombuffer(ctypes.string_at(address, 4 * length), np.int32)
     if len(values) < length:
         raise InvalidProblemError(f"{name} is too small: it has {len(values)} values and must have {length}")
     return values[:length]

@@ -4,8 +4,6 @@ import argparse
 import sys
 from typing import Any
 
-from tqdm import tqdm
-
 from ..planning import compile_plans
 from ..problem import device_for
 from ..verification import Workload
@@ -31,12 +29,13 @@ def run(args: argparse.Namespace) -> int:
     except BaracudaError as error:  # the case that needs the kernel fails below, and the others still run
         print(error, file=sys.stderr)
     wrong = 0
-    for case in tqdm(cases, desc="checking", unit="product", leave=False, mininterval=1):
+    for number, case in enumerate(cases, 1):
+        print(f"[{number:2}/{len(cases)}]", end=" ", flush=True)
         try:
             Workload(case.plan.problem).check(case.runner)
-            tqdm.write(f"ok     {case.name}")
+            print(f"ok     {case.name}")
         except (AssertionError, RuntimeError) as error:
             wrong += 1
-            tqdm.write(f"WRONG  {case.name}: {error}")
+            print(f"WRONG  {case.name}: {error}")
     print(f"{wrong} of {len(cases)} products are wrong" if wrong else f"All {len(cases)} products are right")
     return int(wrong > 0)

@@ -45,6 +45,7 @@ class CheckedCall:
         self._input_sizes, self._written_sizes = (
             [windows[name].nbytes if name in windows else 0 for name in names] for names in (_INPUTS, _WRITTEN)
         )
+        self._last_interleaved: tuple[int, ...] = ()  # addresses whose ranges met, though no bytes did
         self._c_is_like_d = "c" in windows and windows["c"][1:] == windows["d"][1:]
         if overlaps_itself(windows["d"]):
             raise InvalidProblemError(
@@ -77,8 +78,13 @@ class CheckedCall:
                 or self._meets_an_input(workspace, workspace_size, a, b, other_c, bias, scale_a, scale_b)
             )
         ):
-            addresses = dict(zip(_INPUTS + _WRITTEN, (a, b, c, bias, scale_a, scale_b, d, workspace), strict=True))
-            _refuse_overlap({name: Window(addresses[name], *old[1:]) for name, old in self._windows.items()})
+            self._check_exactly((a, b, c, bias, scale_a, scale_b, d, workspace))
+
+    def _check_exactly(self, addresses: tuple[int, ...]) -> None:
+        if addresses != self._last_interleaved:
+            at = dict(zip(_INPUTS + _WRITTEN, addresses, strict=True))
+            _refuse_overlap({name: Window(at[name], *old[1:]) for name, old in self._windows.items()})
+            self._last_interleaved = addresses
 
     def _meets_an_input(
         self, start: int, size: int, a: int, b: int, c: int, bias: int, scale_a: int, scale_b: int

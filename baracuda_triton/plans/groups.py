@@ -13,7 +13,7 @@ from ..vocabulary.errors import BaracudaError, InvalidProblemError
 from ..vocabulary.views import MatrixMut, MatrixRef
 from .descriptor import GemmDescriptor, dense_operands, problem_of, slots_of
 from .placement import MatrixLike, Placement, place_all
-from .pointers import common_device
+from .pointers import common_device, whole
 
 MATRICES = ("a", "b", "c", "d")
 
@@ -120,7 +120,7 @@ def _shape(name: str, matrix: Any) -> tuple[int, int]:
     shape = matrix[1:3] if isinstance(matrix, MatrixRef) else tuple(getattr(matrix, "shape", ()))
     if len(shape) != 2:
         raise InvalidProblemError(f"{name} has shape {shape} and must be a matrix: a 2-D tensor or a MatrixRef")
-    return shape
+    return whole(f"the height of {name}", shape[0]), whole(f"the width of {name}", shape[1])
 
 
 def _as_matrix(window: Window) -> Window:

@@ -47,7 +47,7 @@ def locate(operand: Any) -> tuple[int, Hashable]:
         return address, (facts, operand.kind, operand.dim, operand.length)
     if isinstance(operand, _VIEWS):
         address, facts = locate(operand[0])
-        return address, (facts, type(operand), *operand[1:])
+        return address, (facts, type(operand).__name__, operand[1:])
     return locate(address_of("a pointer", operand))
 
 
@@ -66,7 +66,7 @@ def window_at(
     window = Window(address_of(name, pointer), dtype.itemsize if dtype else 1, shape, strides)
     if isinstance(pointer, Tensor):
         if dtype and pointer.dtype != dtype:
-            raise InvalidProblemError(f"{name} is a {pointer.dtype} tensor and must be {dtype}")
+            raise InvalidProblemError(f"{name} is a tensor of dtype {pointer.dtype} and must be {dtype}")
         if (held := Window.of(pointer).nbytes) < window.nbytes:
             raise InvalidProblemError(f"{name} is too small: the tensor spans {held} bytes, its window {window.nbytes}")
     if not window.address:
@@ -108,11 +108,15 @@ def real(name: str, value: Any) -> float:
 def stream_handle(stream: Stream, device: Device) -> int:
     if stream is None:
         return current_stream(device)
+    if type(stream) is int:
+        return stream
     if isinstance(stream, torch.cuda.Stream):
         if device.ordinal not in (None, stream.device_index):
             raise InvalidProblemError(f"stream is on {stream.device} and must be on {device.torch_device}")
         return stream.cuda_stream
-    return stream if type(stream) is int else whole("stream", stream)
+    if not isinstance(stream, numbers.Integral):
+        raise InvalidProblemError(f"stream is {stream!r:.60} and must be a torch.cuda.Stream, a handle, or None")
+    return int(stream)
 
 
 def current_gpu() -> int | None:

@@ -57,7 +57,7 @@ REFUSALS = [
     (PLAIN, lambda call: {"c": call["c"][:0]}, 2, "c is too small"),
     (BIAS, lambda call: {"bias": call["bias"][1:]}, 2, "bias is too small"),
     (BATCHED, lambda call: {"batch_count": 4}, 2, "too small"),
-    (PLAIN, lambda call: {"b": call["b"].view(torch.bfloat16)}, 2, "b is a torch.bfloat16 tensor"),
+    (PLAIN, lambda call: {"b": call["b"].view(torch.bfloat16)}, 2, "b is a tensor of dtype torch.bfloat16"),
     (PLAIN, lambda call: {"a": call["a"].to_sparse()}, 2, "strided"),
     ("gemm_bias_i32bias_s8_rcr", lambda call: {"bias": call["bias"].float()}, 2, "must be torch.int32"),
     (PLAIN, lambda call: {"b": torch.empty(99, 96, dtype=torch.half, device="meta")[1:]}, 2, "b is on device meta"),

@@ -35,12 +35,12 @@ def test_check_passes(device, capsys):
     output = capsys.readouterr()
     assert "ok     f32_split" in output.out
     assert "products are right" in output.out
-    assert "checking" in output.err
+    assert "[ 2/" in output.out
 
 
 def test_check_fails_on_a_wrong_result(monkeypatch, capsys):
     right = getattr(catalogue, RUN)
-    monkeypatch.setattr(catalogue, RUN, lambda m, n, k, *rest: right(m, n, k - 8, *rest))
+    monkeypatch.setattr(catalogue, RUN, lambda *given: right(*given[:11], given[11] * 1.01, *given[12:]))  # alpha
     assert main(["check", "gemm_f16_rcr"]) == 1
     output = capsys.readouterr().out
     assert "WRONG  gemm_f16_rcr_sm80" in output
