@@ -3,28 +3,28 @@
 import triton
 import triton.language as tl
 
-from .parameters import Matrix, Work
+from .parameters import FROM_TABLE, Matrix, View, Work
 
 
 @triton.jit
-def select_matrix(matrix: Matrix, work: Work) -> Matrix:
+def select_matrix(matrix: Matrix, work: Work) -> View:
     """The one matrix of a batch or table that `work` belongs to."""
-    if matrix.leading is None:
+    if not matrix.in_table:
         address = matrix.address + work.outer.to(tl.int64) * matrix.outer_stride
         address += work.batch.to(tl.int64) * matrix.batch_stride
-        return Matrix(address, 0, 0, matrix.row_stride, matrix.col_stride, matrix.coding, None, 1)
+        return View(address, matrix.row_stride, matrix.col_stride)
     else:
         address = tl.load(matrix.address.to(tl.pointer_type(tl.int64)) + work.batch).to(matrix.address.dtype)
         address = tl.multiple_of(address, matrix.vector * matrix.address.dtype.element_ty.primitive_bitwidth // 8)
         leading = tl.load(matrix.leading + work.batch) // matrix.vector * matrix.vector
-        if matrix.row_stride is None:
-            return Matrix(address, 0, 0, leading, matrix.col_stride, matrix.coding, None, 1)
+        if matrix.row_stride == FROM_TABLE:
+            return View(address, leading, matrix.col_stride)
         else:
-            return Matrix(address, 0, 0, matrix.row_stride, leading, matrix.coding, None, 1)
+            return View(address, matrix.row_stride, leading)
 
 
 @triton.jit
-def pointers(matrix: Matrix, row: tl.tensor, col: tl.tensor, i: tl.tensor, j: tl.tensor) -> tl.tensor:
+def pointers(matrix: View, row: tl.tensor, col: tl.tensor, i: tl.tensor, j: tl.tensor) -> tl.tensor:
     """Pointers to the elements (row + i, col + j).
 
     The corner takes 64 bits. Offsets from it take the width of the strides, which the host widens where needed.
@@ -34,10 +34,17 @@ def pointers(matrix: Matrix, row: tl.tensor, col: tl.tensor, i: tl.tensor, j: tl
 
 
 @triton.jit
-def store_tile(matrix: Matrix, values: tl.tensor, work: Work, col: tl.tensor, i: tl.tensor, j: tl.tensor) -> None:
-    """Write the part of `values` that lies inside the work's matrix."""
-    target = pointers(select_matrix(matrix, work), work.row, col, i, j)
+def store_tile(matrix: Matrix, values: tl.tensor, work: Work, up: tl.constexpr, i: tl.tensor, j: tl.tensor) -> None:
+    """Write the part of `values` that lies inside the work's matrix: in its up half, if `up`."""
+    target = pointers(select_matrix(matrix, work), work.row, up_column(work) if up else work.col, i, j)
     tl.store(target, values, mask=(i < work.rows) & (j < work.cols))
+
+
+@triton.jit
+def shifted(work: Work, down: tl.tensor, across: tl.tensor) -> Work:
+    """The same work, seen from further down and across."""
+    row, col, rows, cols = work.row + down, work.col + across, work.rows - down, work.cols - across
+    return Work(work.outer, work.batch, row, col, work.k, rows, cols, work.depth, work.live)
 
 
 @triton.jit
@@ -47,6 +54,6 @@ def up_column(work: Work) -> tl.tensor:
 
 
 @triton.jit
-def halves(tile: tl.tensor) -> tuple:
+def halves(tile: tl.tensor) -> tl.tuple:
     """The left and right halves of a tile."""
     return tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))

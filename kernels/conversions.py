@@ -3,27 +3,32 @@
 import triton
 import triton.language as tl
 
+from .parameters import E4M3, E5M2, S4
+
 
 @triton.jit
 def widen(stored: tl.tensor, coding: tl.constexpr, dtype: tl.constexpr, native_fp8: tl.constexpr) -> tl.tensor:
     """Exact. fp8 arrives as bytes, because sm_80 has no e4m3 type."""
-    if coding == "e4m3" or coding == "e5m2":
-        if native_fp8:
-            half = as_fp8(stored, coding).to(tl.float16)
-        elif coding == "e5m2":
-            half = (stored.to(tl.uint16) << 8).to(tl.float16, bitcast=True)
-        else:
-            # Moved into f16's fields, the value is 2^8 too small, subnormals included.
-            bits = (stored.to(tl.int8, bitcast=True).to(tl.int16) << 7) & ~0x4000
-            half = tl.where((stored & 0x7F) == 0x7F, 0x7FFF, bits).to(tl.float16, bitcast=True) * 256.0
-        return half.to(dtype)
-    else:
+    if stored.dtype == tl.int8 and dtype.primitive_bitwidth == 16:
+        # Written into the last bits of 2^23, a byte adds itself. The conversion instruction is eight times slower.
+        biased = stored.to(tl.uint8, bitcast=True).to(tl.int32) ^ 0x4B000080
+        return (biased.to(tl.float32, bitcast=True) - 8388736.0).to(dtype)
+    elif coding != E4M3 and coding != E5M2:
         return stored.to(dtype)
+    elif native_fp8:
+        return as_fp8(stored, coding).to(tl.float16).to(dtype)
+    elif coding == E5M2:
+        return (stored.to(tl.uint16) << 8).to(tl.float16, bitcast=True).to(dtype)
+    else:
+        # Moved into f32's fields, the value is 2^120 too small, subnormals included. NaN's code reads as 480.
+        bits = (stored.to(tl.int8, bitcast=True).to(tl.int32) << 20) & ~0x78000000
+        value = bits.to(tl.float32, bitcast=True) * 2.0**120
+        return tl.where(tl.abs(value) == 480, float("nan"), value).to(dtype)
 
 
 @triton.jit
 def as_fp8(stored: tl.tensor, coding: tl.constexpr) -> tl.tensor:
-    if coding == "e4m3":
+    if coding == E4M3:
         return stored.to(tl.float8e4nv, bitcast=True)
     else:
         return stored.to(tl.float8e5, bitcast=True)
@@ -32,19 +37,20 @@ def as_fp8(stored: tl.tensor, coding: tl.constexpr) -> tl.tensor:
 @triton.jit
 def unpack_nibbles(stored: tl.tensor, coding: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
     """The two 4-bit values of each byte, along the last dimension."""
-    if coding == "s4":
-        whole = stored.to(tl.int8, bitcast=True).to(tl.int32)
-        low = (whole << 28) >> 28
-    else:
-        whole = stored.to(tl.uint8, bitcast=True).to(tl.int32)
-        low = whole & 15
-    return tl.reshape(tl.join(low.to(dtype), (whole >> 4).to(dtype)), (stored.shape[0], 2 * stored.shape[1]))
+    # With its sign bit flipped, a signed value reads 8 too high.
+    offset: tl.constexpr = 8 if coding == S4 else 0
+    # Written into the last bits of 128 in bf16, or 1024 in f16, a nibble adds itself: no conversion is needed.
+    base_bits: tl.constexpr = 0x4300 if dtype == tl.bfloat16 else 0x6400 if dtype == tl.float16 else 0
+    base: tl.constexpr = 128 if dtype == tl.bfloat16 else 1024 if dtype == tl.float16 else 0
+    pair = ((stored.to(tl.uint8, bitcast=True).to(tl.int32) * 0x1001) & 0xF000F) ^ ((base_bits + offset) * 0x10001)
+    both = tl.reshape(tl.join(pair.to(tl.int16), (pair >> 16).to(tl.int16)), (stored.shape[0], 2 * stored.shape[1]))
+    return both.to(dtype, bitcast=dtype.is_floating()) - (base + offset)
 
 
 @triton.jit
 def round_to_tf32(x: tl.tensor) -> tl.tensor:
-    """Add half a unit in tf32's last place: the tensor core then drops the low bits. NaN must not carry."""
-    return tl.where(x == x, x.to(tl.int32, bitcast=True) + 0x1000, 0x7FFFFFFF).to(tl.float32, bitcast=True)
+    """To nearest, ties away from zero; the tensor core by itself would truncate. NaN must not carry into the sign."""
+    return (tl.where(x == x, x.to(tl.int32, bitcast=True) + 0x1000, 0x7FFFFFFF) & -0x2000).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -55,9 +61,9 @@ def clamp_to_int32(total: tl.tensor) -> tl.tensor:
 @triton.jit
 def narrow(x: tl.tensor, coding: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
     """Round to nearest even. Integers and fp8 saturate; NaN gives 0 in an integer."""
-    if coding == "e4m3":
+    if coding == E4M3:
         return _to_fp8(x, 3, 7, 448.0)
-    elif coding == "e5m2":
+    elif coding == E5M2:
         return _to_fp8(x, 2, 15, 57344.0)
     elif x.dtype == dtype or not dtype.is_int():
         return x.to(dtype)

@@ -10,8 +10,8 @@ from .parameters import Epilogue, Matrix, Work
 
 @triton.jit
 def evaluate(
-    sums: tuple, epilogue: Epilogue, work: Work, i: tl.tensor, j: tl.tensor, spec: tl.constexpr
-) -> tuple:  # fmt: skip
+    sums: tl.tuple, epilogue: Epilogue, work: Work, i: tl.tensor, j: tl.tensor, spec: tl.constexpr
+) -> tl.tuple:
     """D's values and the preactivations, as stored. `sums` holds one tile, or a gate tile and an up tile."""
     inputs = (_affine(sums[0], epilogue, work, work.col, i, j, spec),)
     result = inputs[0]
@@ -28,7 +28,7 @@ def evaluate(
 
 
 @triton.jit
-def split_gated(sums: tl.tensor, spec: tl.constexpr) -> tuple:
+def split_gated(sums: tl.tensor, spec: tl.constexpr) -> tl.tuple:
     if spec.gated:
         return halves(sums)
     else:
@@ -41,9 +41,9 @@ def write_results(sums: tl.tensor, epilogue: Epilogue, work: Work, spec: tl.cons
     i = tl.arange(0, spec.tile_m)[:, None]
     j = tl.arange(0, spec.tile_width)[None, :]
     result, preactivations = evaluate(split_gated(sums, spec), epilogue, work, i, j, spec)
-    store_tile(epilogue.d, result, work, work.col, i, j)
+    store_tile(epilogue.d, result, work, False, i, j)
     for half in tl.static_range(len(preactivations)):
-        store_tile(epilogue.preactivation, preactivations[half], work, up_column(work) if half else work.col, i, j)
+        store_tile(epilogue.preactivation, preactivations[half], work, half, i, j)
 
 
 @triton.jit
@@ -78,7 +78,7 @@ def _load(operand: Matrix, work: Work, col: tl.tensor, i: tl.tensor, j: tl.tenso
     if _is_zero(operand.col_stride):
         j = 0
     inside = (i < work.rows) & (j < work.cols)
-    if operand.leading is not None:
+    if operand.in_table:
         inside &= matrix.address.to(tl.int64) != 0
     return widen(tl.load(pointers(matrix, work.row, col, i, j), mask=inside, other=0), operand.coding, real, False)
 

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 
 from .addressing import pointers, select_matrix
-from .conversions import round_to_tf32, unpack_nibbles
-from .parameters import Extent, Matrix
+from .conversions import round_to_tf32, unpack_nibbles, widen
+from .parameters import S4, U4, Extent, Matrix
 from .schedule import await_previous_kernel, first_cursor, locate
 
 
@@ -13,17 +13,19 @@ from .schedule import await_previous_kernel, first_cursor, locate
 def pack(source: Matrix, target: Matrix, extent: Extent, plane_stride: tl.tensor, spec: tl.constexpr) -> None:
     """Copy an m x n matrix. The target's rows are contiguous, and `extent.k` long with their padding of zeros.
 
-    4-bit values become bytes. With `plane_stride`, f32 values become three bf16 parts that far apart.
+    4-bit values become bytes, and fp8 becomes f16 if the target is not fp8. With `plane_stride`, f32 values become three bf16 parts that far apart.
     """
     await_previous_kernel(spec)
     work, _ = locate(tl.program_id(0), first_cursor(), extent, None, spec)
-    packing: tl.constexpr = 1 if source.coding is None else 2
+    packing: tl.constexpr = 2 if source.coding == S4 or source.coding == U4 else 1
     i = tl.arange(0, spec.tile_m)[:, None]
     j = tl.arange(0, spec.tile_n // packing)[None, :]
     origin = pointers(select_matrix(source, work), work.row, work.col // packing, i, j)
     values = tl.load(origin, mask=(i < work.rows) & (j * packing < work.cols), other=0)
-    if source.coding is not None:
+    if packing == 2:
         values = unpack_nibbles(values, source.coding, tl.int8)
+    elif source.coding != target.coding:
+        values = widen(values, source.coding, tl.float16, False)
     if spec.round_tf32:
         values = round_to_tf32(values)
 

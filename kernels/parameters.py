@@ -6,6 +6,13 @@ A field of a tuple may arrive as a constant (a stride of 0 or 1, or None for wha
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import triton.language as tl
+
+
+# What bytes hold, where Triton has no type for it. Numbers, since Triton's tuples cannot carry strings.
+PLAIN, E4M3, E5M2, S4, U4 = (tl.constexpr(code) for code in range(5))
+FROM_TABLE = tl.constexpr(-1)  # in place of a stride
+
 
 @dataclass(frozen=True)
 class Spec:
@@ -22,7 +29,10 @@ class Spec:
     promote: bool = False  # sum each step of K apart, then add it outside the tensor core
     native_fp8: bool = False
     # For the pointer loop.
+    a_coding: int = 0
+    b_coding: int = 0
     round_tf32: bool = False
+    even_k: bool = False  # K is whole steps, so loads need no mask along it
     exact_depth: int = 0  # sum K in runs of this length, each of which fits int32
     k_remainder: bool = False  # K does not end on a whole vector, so its end is loaded apart
     row_vector: int = 1  # how many rows of A, and columns of B, one load fetches
@@ -82,9 +92,18 @@ class Matrix(NamedTuple):
     batch_stride: Any
     row_stride: Any
     col_stride: Any
-    coding: Any = None  # what its bytes hold, where Triton has no type for that: "e4m3", "e5m2", "s4" or "u4"
-    leading: Any = None  # in a table of groups: the leading dimensions, with `address` an array of addresses
-    vector: Any = 1  # in a table of groups: elements that every address and length is a multiple of
+    coding: Any = 0
+    vector: Any = 1  # elements that an access may take at once, where the compiler cannot tell
+    in_table: Any = False  # `address` is an array of addresses, and `leading` one of strides
+    leading: Any = 0
+
+
+class View(NamedTuple):
+    """One matrix of a `Matrix`."""
+
+    address: Any
+    row_stride: Any
+    col_stride: Any
 
 
 class Extent(NamedTuple):

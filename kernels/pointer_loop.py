@@ -1,63 +1,80 @@
 """The sum over K, with operands loaded through pointers: `cp.async` into `mma.sync`, or into `wgmma` on Hopper."""
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
 from .addressing import pointers, select_matrix, up_column
 from .conversions import as_fp8, clamp_to_int32, round_to_tf32, unpack_nibbles, widen
-from .parameters import Extent, Matrix, Work
+from .parameters import S4, U4, Extent, Matrix, View, Work
 from .schedule import ceil_div
 
 # K's remainder starts at a multiple of every instruction's depth, so that the bits do not depend on whether it exists.
 REMAINDER = tl.constexpr(32)
 
 
+class Inputs(NamedTuple):
+    a: Any
+    b: Any  # transposed, so that its columns are K as A's are
+
+
 @triton.jit
 def sum_products(a: Matrix, b: Matrix, scales: Matrix, extent: Extent, work: Work, spec: tl.constexpr) -> tl.tensor:
     """A tile of A @ B. `scales`, if given, has a row for each `tile_k` values of K."""
-    a_tile = select_matrix(a, work)
-    b_tile = select_matrix(b, work)
+    b_view = select_matrix(b, work)
+    b_across = View(b_view.address, b_view.col_stride, b_view.row_stride)
+    inputs = Inputs(select_matrix(a, work), b_across)
     if spec.exact_depth:
-        total = tl.zeros((spec.tile_m, spec.tile_n), tl.int64)
+        total = tl.full((spec.tile_m, spec.tile_n), 0, tl.int64)
         for run in tl.range(ceil_div(work.depth, spec.exact_depth)):
             start = run * spec.exact_depth
             depth = tl.minimum(work.depth - start, spec.exact_depth)
-            total += _sum_run(a_tile, b_tile, scales, extent, work, work.k + start, depth, spec)
+            total += _sum_run(inputs, scales, extent, work, work.k + start, depth, spec)
         return clamp_to_int32(total)
     else:
-        return _sum_run(a_tile, b_tile, scales, extent, work, work.k, work.depth, spec)
+        return _sum_run(inputs, scales, extent, work, work.k, work.depth, spec)
 
 
 @triton.jit
-def tile_columns(work: Work, spec: tl.constexpr) -> tuple:
+def tile_columns(work: Work, spec: tl.constexpr) -> tl.tuple:
     """For each column of a tile of B: its distance from the first, and whether to load it."""
-    j = tl.arange(0, spec.tile_n)
-    # Reading to the end of a vector keeps loads wide. The extra columns reach no stored result.
-    inside = j % spec.tile_width < _round_up(tl.minimum(work.cols, spec.tile_width), spec.col_vector)
+    index = tl.arange(0, spec.tile_n)
+    j, inside = _lines(index % spec.tile_width, work.cols, spec.col_vector)
     if spec.gated:
-        return j % spec.tile_width + (j // spec.tile_width).to(tl.int64) * (up_column(work) - work.col), inside
+        j += (index // spec.tile_width).to(tl.int64) * (up_column(work) - work.col)
+    return j, inside
+
+
+@triton.jit
+def _lines(index: tl.tensor, count: tl.tensor, vector: tl.constexpr) -> tl.tuple:
+    """Which lines to load in place of `index`, and whether to. Those past `count` reach no stored result."""
+    if vector == 1 and index.shape[0] >= 64:
+        # Repeating the last line costs less than a mask, which takes two instructions for each load.
+        return tl.minimum(index, count - 1), tl.full(index.shape, True, tl.int1)
     else:
-        return j, inside
+        # Reading to the end of a vector keeps loads wide.
+        return index, index < (tl.minimum(count, index.shape[0]) + (vector - 1)) // vector * vector
 
 
 @triton.jit
 def _sum_run(
-    a: Matrix, b: Matrix, scales: Matrix, extent: Extent, work: Work, k: tl.tensor, depth: tl.tensor, spec: tl.constexpr
+    inputs: Inputs, scales: Matrix, extent: Extent, work: Work, k: tl.tensor, depth: tl.tensor, spec: tl.constexpr
 ) -> tl.tensor:
     # A single row or column is multiplied element by element, and summed along K only at the end.
-    sums = tl.zeros((spec.tall, spec.tile_k if spec.wide == 1 else spec.wide), _accumulator(spec))
+    sums = tl.full((spec.tall, spec.tile_k if spec.wide == 1 else spec.wide), 0, _accumulator(spec))
     whole = depth
     if spec.k_remainder:
         whole = tl.maximum(depth - 1, 0) // REMAINDER * REMAINDER
     for step in tl.range(ceil_div(whole, spec.tile_k), num_stages=spec.stages):
         done = step * spec.tile_k
-        sums = _step(sums, a, b, scales, work, k + done, whole - done, None, spec.tile_k, spec)
+        sums = _step(sums, inputs, scales, work, k + done, whole - done, None, spec.tile_k, spec)
     if spec.k_remainder:
         last: tl.constexpr = spec.tile_k if spec.wide == 1 else REMAINDER
         last_byte = extent.last_byte
         if extent.last_byte is not None:
             last_byte = tl.where(k + depth == extent.k, last_byte, -1)
-        sums = _step(sums, a, b, scales, work, k + whole, depth - whole, last_byte, last, spec)
+        sums = _step(sums, inputs, scales, work, k + whole, depth - whole, last_byte, last, spec)
     if spec.wide == 1:
         sums = tl.sum(sums, 1, keep_dims=True)
     return sums.T if spec.swap else sums
@@ -66,8 +83,7 @@ def _sum_run(
 @triton.jit
 def _step(
     sums: tl.tensor,
-    a: Matrix,
-    b: Matrix,
+    inputs: Inputs,
     scales: Matrix,
     work: Work,
     k: tl.tensor,
@@ -78,14 +94,15 @@ def _step(
 ) -> tl.tensor:
     """Add the products of `length` values of K from `k` on, of which `left` exist."""
     by_element: tl.constexpr = spec.wide == 1
-    i = tl.arange(0, spec.tile_m)
-    i_inside = i < _round_up(tl.minimum(work.rows, spec.tile_m), spec.row_vector)
+    i, i_inside = _lines(tl.arange(0, spec.tile_m), work.rows, spec.row_vector)
     j, j_inside = tile_columns(work, spec)
-    b_across = Matrix(b.address, 0, 0, b.col_stride, b.row_stride, b.coding, None, 1)
-    a_tile = _load(a, work.row, i, i_inside, k, left, last_byte, length, 1 if by_element or not spec.swap else 0)
-    b_tile = _load(b_across, work.col, j, j_inside, k, left, last_byte, length, 1 if by_element or spec.swap else 0)
-    a_tile = _operand(a_tile, a.coding, a, spec)
-    b_tile = _operand(b_tile, b.coding, a, spec)
+    a_k_axis: tl.constexpr = 1 if by_element or not spec.swap else 0
+    b_k_axis: tl.constexpr = 1 if by_element or spec.swap else 0
+    b_packing: tl.constexpr = 2 if spec.b_coding == S4 or spec.b_coding == U4 else 1
+    a_tile = _load(inputs.a, work.row, i, i_inside, k, left, last_byte, length, 1, a_k_axis, spec)
+    b_tile = _load(inputs.b, work.col, j, j_inside, k, left, last_byte, length, b_packing, b_k_axis, spec)
+    a_tile = _operand(a_tile, spec.a_coding, inputs, spec)
+    b_tile = _operand(b_tile, spec.b_coding, inputs, spec)
     tall = b_tile if spec.swap else a_tile
     wide = a_tile if spec.swap else b_tile
 
@@ -105,7 +122,7 @@ def _step(
 
 @triton.jit
 def _load(
-    matrix: Matrix,
+    matrix: View,
     first: tl.tensor,
     lines: tl.tensor,
     inside: tl.tensor,
@@ -113,36 +130,35 @@ def _load(
     left: tl.tensor,
     last_byte: tl.tensor,
     length: tl.constexpr,
+    packing: tl.constexpr,
     k_axis: tl.constexpr,
+    spec: tl.constexpr,
 ) -> tl.tensor:
     """Rows `first + lines` of a matrix whose columns are K, with K along `k_axis`, and zeros outside."""
-    packing: tl.constexpr = 2 if matrix.coding == "s4" or matrix.coding == "u4" else 1
     ks = tl.expand_dims(tl.arange(0, length // packing), 1 - k_axis)
     source = pointers(matrix, first, k // packing, tl.expand_dims(lines, k_axis), ks)
-    tile = tl.load(source, mask=tl.expand_dims(inside, k_axis) & (ks * packing < left), other=0)
+    mask = tl.expand_dims(inside, k_axis)
+    if not spec.even_k:
+        mask &= ks * packing < left
+    tile = tl.load(source, mask=mask, other=0)
     if last_byte is not None:
         tile = tl.where(ks == left - 1, tile & last_byte.to(tile.dtype), tile)
     return tile
 
 
 @triton.jit
-def _operand(tile: tl.tensor, coding: tl.constexpr, a: Matrix, spec: tl.constexpr) -> tl.tensor:
+def _operand(tile: tl.tensor, coding: tl.constexpr, inputs: Inputs, spec: tl.constexpr) -> tl.tensor:
     """A tile as the instruction takes it. Weights take the type of A."""
     if spec.round_tf32:
         return round_to_tf32(tile)
-    elif coding == "s4" or coding == "u4":
-        return unpack_nibbles(tile, coding, a.address.dtype.element_ty)
-    elif a.coding is None:
-        return widen(tile, coding, a.address.dtype.element_ty, spec.native_fp8)
+    elif coding == S4 or coding == U4:
+        return unpack_nibbles(tile, coding, inputs.a.address.dtype.element_ty)
+    elif not spec.a_coding:
+        return widen(tile, coding, inputs.a.address.dtype.element_ty, spec.native_fp8)
     elif spec.native_fp8:
         return as_fp8(tile, coding)
     else:
         return widen(tile, coding, tl.float16, False)
-
-
-@triton.jit
-def _round_up(size: tl.tensor, multiple: tl.constexpr) -> tl.tensor:
-    return (size + (multiple - 1)) // multiple * multiple
 
 
 @triton.constexpr_function

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from .addressing import shifted
 from .parameters import Extent, Work
 
 LANES = tl.constexpr(256)  # groups looked at in one step
@@ -36,14 +37,14 @@ def count_tiles(extent: Extent, lanes: tl.tensor, spec: tl.constexpr) -> tl.tens
 
 
 @triton.jit
-def first_cursor() -> tuple:
+def first_cursor() -> tl.tuple:
     """Where `locate` resumes its search: a group, and the number of tiles before it."""
     group = 0
     return group, group
 
 
 @triton.jit
-def locate(tile: tl.tensor, cursor: tuple, extent: Extent, lanes: tl.tensor, spec: tl.constexpr) -> tuple:
+def locate(tile: tl.tensor, cursor: tl.tuple, extent: Extent, lanes: tl.tensor, spec: tl.constexpr) -> tl.tuple:
     """The work of a tile, and the cursor for any later tile."""
     outer = 0
     live = True
@@ -63,7 +64,7 @@ def locate(tile: tl.tensor, cursor: tuple, extent: Extent, lanes: tl.tensor, spe
         k = outer * extent.k_slice
         depth = tl.minimum(extent.k_slice, depth - k)
     down, across = _place(index, rows, cols, spec)
-    return Work(outer, batch, row + down, col + across, k, rows - down, cols - across, depth, live), cursor
+    return shifted(Work(outer, batch, row, col, k, rows, cols, depth, live), down, across), cursor
 
 
 @triton.jit
@@ -72,7 +73,7 @@ def _tiles_in(rows: tl.tensor, cols: tl.tensor, spec: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
-def _place(index: tl.tensor, rows: tl.tensor, cols: tl.tensor, spec: tl.constexpr) -> tuple:
+def _place(index: tl.tensor, rows: tl.tensor, cols: tl.tensor, spec: tl.constexpr) -> tl.tuple:
     """The corner of a matrix's `index`th tile. Tiles run down a band of rows, then across it."""
     tiles_down = ceil_div(rows, spec.tile_m)
     band = tl.minimum(tiles_down, BAND // spec.tile_m)
@@ -84,7 +85,7 @@ def _place(index: tl.tensor, rows: tl.tensor, cols: tl.tensor, spec: tl.constexp
 
 
 @triton.jit
-def _find_group(tile: tl.tensor, cursor: tuple, extent: Extent, lanes: tl.tensor, spec: tl.constexpr) -> tuple:
+def _find_group(tile: tl.tensor, cursor: tl.tuple, extent: Extent, lanes: tl.tensor, spec: tl.constexpr) -> tl.tuple:
     first, before = cursor
     counts = _group_tiles(first + lanes, extent, spec)
     total = tl.sum(counts)
@@ -104,7 +105,7 @@ def _group_tiles(group: tl.tensor, extent: Extent, spec: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def _bounds(group: tl.tensor, extent: Extent, spec: tl.constexpr) -> tuple:
+def _bounds(group: tl.tensor, extent: Extent, spec: tl.constexpr) -> tl.tuple:
     """A group's first row, column and k, and its size along each. `group` may be a vector."""
     row = 0
     col = 0
@@ -128,7 +129,7 @@ def _bounds(group: tl.tensor, extent: Extent, spec: tl.constexpr) -> tuple:
 
 
 @triton.jit
-def _span(group: tl.tensor, extent: Extent, total: tl.tensor) -> tuple:
+def _span(group: tl.tensor, extent: Extent, total: tl.tensor) -> tl.tuple:
     """Start and length, kept inside the tensor whatever the offsets say. One more group covers what they leave."""
     start = tl.load(extent.groups + group - 1, mask=(group > 0) & (group <= extent.batch), other=0)
     end = tl.load(extent.groups + group, mask=group < extent.batch, other=0)

@@ -19,7 +19,6 @@ from .arguments import (
     TRITON_TYPES,
     Descriptor,
     DeviceFunction,
-    Instruction,
     Integer,
     Kernel,
     Pointer,
@@ -28,17 +27,9 @@ from .arguments import (
     map_leaves,
 )
 from .binary import Binary, Box
+from .instructions import rewrite
 from .lock import TRITON_LOCK
 
-# Triton emits integer products for s8 only. The instructions for u8, 4-bit and 1-bit operands take the same
-# registers, holding the same bytes, so only their name has to change.
-_MMA = r"mma\.sync\.aligned\.m16n8k32\.row\.col\.satfinite\.s32\.s8\.s8\.s32"
-_REWRITES: dict[Instruction, tuple[str, str]] = {
-    "u8": (r"(mma\S*)\.s8\.s8", r"\1.u8.u8"),
-    "s4": (_MMA, "mma.sync.aligned.m16n8k64.row.col.s32.s4.s4.s32"),
-    "u4": (_MMA, "mma.sync.aligned.m16n8k64.row.col.s32.u4.u4.s32"),
-    "b1": (_MMA, "mma.sync.aligned.m16n8k256.row.col.s32.b1.b1.s32.xor.popc"),
-}
 _DESCRIPTOR_TYPES = TRITON_TYPES | {torch.float8_e4m3fn: "fp8e4nv", torch.float8_e5m2: "fp8e5"}
 
 
@@ -58,7 +49,7 @@ def compile_kernel(kernel: Kernel) -> Any:
         }
         compiled = triton.compile(source, target, options)
         if kernel.instruction:
-            override = _rewritten_ptx(compiled.asm["ptx"], kernel.instruction)
+            override = _cached_file(rewrite(compiled.asm["ptx"], kernel.instruction, kernel.gpu))
             compiled = triton.compile(source, target, options | {"ir_override": override})
         return compiled
 
@@ -113,9 +104,6 @@ def _source(kernel: Kernel) -> ASTSource:
     return (GluonASTSource if function.is_gluon() else ASTSource)(function, signature, constants, hints)
 
 
-def _rewritten_ptx(ptx: str, instruction: Instruction) -> str:
-    """The path of the rewritten PTX. Triton's cache key holds that path and not its content, so the path is a hash."""
-    rewritten, count = re.subn(*_REWRITES[instruction], ptx)
-    if not count or re.search(r"\.s8\.s8|dp4a", rewritten):
-        raise RuntimeError(f"Triton {triton.__version__} did not emit the s8 instruction that {instruction} is made from")
-    return get_cache_manager(hashlib.sha256(rewritten.encode()).hexdigest()).put(rewritten, "rewritten.ptx")
+def _cached_file(ptx: str) -> str:
+    """Triton's cache key holds an override's path and not its content, so the path is a hash."""
+    return get_cache_manager(hashlib.sha256(ptx.encode()).hexdigest()).put(ptx, "rewritten.ptx")

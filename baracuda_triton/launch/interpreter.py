@@ -81,12 +81,14 @@ def _scalar(value: float, storage: Any, name: str) -> tl.tensor:
 @contextlib.contextmanager
 def interpreting(instruction: Instruction | None) -> Iterator[None]:
     builder = type(interpreter.interpreter_builder)
-    scopes = [interpreter._patch_lang(_value), interpreter._patch_lang(tl.sum.fn)]  # `tl`, and `tl.core`
+    scopes = [interpreter._patch_lang(_scalar), interpreter._patch_lang(tl.sum.fn)]  # `tl`, and `tl.core`
     patch = scopes[-1].set_attr
     try:
         patch(JITFunction, "__call__", lambda function, *args, **kwargs: _rewritten(function.fn)(*args, **kwargs))
         patch(tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item()))
         patch(tl, "range", _range)
+        patch(builder, "get_bf16", lambda _, value: _cast(None, _scalar(value, np.float32, "fp32").handle, tl.bfloat16), )
+        patch(builder, "create_fsub", _subtract)
         patch(builder, "cast_impl", _cast)
         patch(builder, "create_fp_to_fp", _cast)
         patch(builder, "create_dot", functools.partialmethod(_dot, instruction))
@@ -118,6 +120,14 @@ def _cast(builder: Any, source: TensorHandle, target: Any, rounding: Any = None)
         return TensorHandle(_numbers(source).astype(storage), target.scalar)
     bits = torch.from_numpy(_numbers(source).astype(np.float32)).to(dtype).view(getattr(torch, storage.name))
     return TensorHandle(bits.numpy(), target.scalar)
+
+
+def _subtract(builder: Any, left: TensorHandle, right: TensorHandle) -> TensorHandle:
+    """The only arithmetic that the kernels do in bf16."""
+    difference = _numbers(left) - _numbers(right)
+    if left.dtype.scalar != tl.bfloat16:
+        return TensorHandle(difference, left.dtype.scalar)
+    return _cast(builder, TensorHandle(difference, tl.float32), tl.bfloat16)
 
 
 def _dot(

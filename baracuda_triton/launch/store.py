@@ -99,5 +99,5 @@ def _key(kernel: Kernel) -> str:
 
 @functools.cache
 def _source_digest() -> str:
-    sources = [*sorted((_PACKAGE / "kernels").rglob("*.py")), _PACKAGE / "launch" / "compiler.py"]
+    sources = [*sorted((_PACKAGE / "kernels").rglob("*.py")), *(_PACKAGE / "launch" / name for name in ("compiler.py", "instructions.py"))]
     return hashlib.sha256(b"".join([triton.__version__.encode(), *(path.read_bytes() for path in sources)])).hexdigest()

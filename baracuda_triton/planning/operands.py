@@ -4,12 +4,14 @@ from typing import NamedTuple
 
 import torch
 
-from ..kernels.parameters import Matrix
+from ..kernels.parameters import E4M3, E5M2, FROM_TABLE, S4, U4, Matrix
 from ..launch.arguments import Descriptor, Integer, Place, Pointer
 from ..problem import ALIGNMENT, Operand, Problem
 from ..problem.sides import vector_length
+from ..vocabulary.kinds import ElementKind
 
-_CODINGS = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
+_CODINGS = {torch.float8_e4m3fn: E4M3.value, torch.float8_e5m2: E5M2.value}
+NIBBLE_CODINGS = {ElementKind.S4: S4.value, ElementKind.U4: U4.value}
 _LARGEST_32_BIT_STRIDE = 2**21  # times a tile's side, it still fits
 
 
@@ -22,24 +24,24 @@ class Located(NamedTuple):
 
 
 def matrix_argument(
-    located: Located, *, dtype: torch.dtype | None = None, coding: str | None = None, vector: int = 1
+    located: Located, *, dtype: torch.dtype | None = None, coding: int = 0, vector: int = 1
 ) -> Matrix:
     """`vector` is for the TMA kernel's stores through pointers."""
     operand, place, in_table = located
     unit = ALIGNMENT // operand.dtype.itemsize
     address = Pointer(place, dtype or operand.dtype, operand.aligned and not in_table)
-    coding = coding or _CODINGS.get(operand.dtype)
+    coding = coding or _CODINGS.get(operand.dtype, 0)
     if in_table:
-        row_stride, col_stride = (None, 1) if operand.col_stride == 1 else (1, None)
+        row_stride, col_stride = (FROM_TABLE.value, 1) if operand.col_stride == 1 else (1, FROM_TABLE.value)
         leading = Pointer(Place("ld" + place.slot), torch.int64, aligned=False)
-        return Matrix(address, 0, 0, row_stride, col_stride, coding, leading, unit if operand.aligned else 1)
+        return Matrix(address, 0, 0, row_stride, col_stride, coding, unit if operand.aligned else 1, True, leading)
 
     def stride(value: int) -> Integer | int:
         bits = 32 if value < _LARGEST_32_BIT_STRIDE else 64
         return value if value in (0, 1) else size_argument(value, unit, bits)
 
     outer, batch = (size_argument(value, unit, 64) for value in (operand.outer_stride, operand.batch_stride))
-    return Matrix(address, outer, batch, stride(operand.row_stride), stride(operand.col_stride), coding, None, vector)
+    return Matrix(address, outer, batch, stride(operand.row_stride), stride(operand.col_stride), coding, vector)
 
 
 def size_argument(value: int, unit: int = 1, bits: int = 32) -> Integer:

@@ -12,7 +12,7 @@ from ..problem.sides import Side, transposed, vector_length
 from ..selection import Config, fit
 from ..selection.staging import reads_vectors
 from ..vocabulary.kinds import ArchSku, ElementKind, MathPrecision
-from .operands import Located, descriptor_argument, matrix_argument, size_argument
+from .operands import NIBBLE_CODINGS, Located, descriptor_argument, matrix_argument, size_argument
 from .results import Results
 
 _INSTRUCTIONS: dict[ElementKind, Instruction] = {
@@ -51,14 +51,9 @@ def launch_of(
     """The last argument is the `Spec`."""
     device = problem.device
     hopper = device.arch is ArchSku.SM90A
-    target = rest.pop("target", target_of(problem))
+    target = rest.pop("target", problem.device.target)
     arguments = (*arguments[:-1], replace(arguments[-1], overlap_launch=hopper))
     return Launch(Kernel(function, arguments, warps, stages, device.capability, target, **rest), blocks, hopper)
-
-
-def target_of(problem: Problem) -> int:
-    device = problem.device
-    return device.capability if device.arch is ArchSku.SM90A or device.capability < 90 else 80
 
 
 def base_spec(problem: Problem, tile_m: int, tile_n: int, gated: bool) -> Spec:
@@ -99,7 +94,9 @@ def pointer_spec(product: Product) -> Spec:
         return side.vector if not side.along_k and reads_vectors(problem, name, side) else 1
 
     in_runs = fit.sums_in_runs(problem) and config.split == 1
-    even_k = problem.grouping is Grouping.TABLE or a.side.depth % _k_vector(product) == 0
+    whole_vectors = problem.grouping is Grouping.TABLE or a.side.depth % _k_vector(product) == 0
+    known_k = problem.grouping not in (Grouping.TABLE, Grouping.DEPTH)
+    a_matrix, b_matrix = input_arguments(product)
     return replace(
         base_spec(problem, config.tile_m, config.tile_n, results.gated),
         tile_k=fit.step_depth(problem, config) // a.side.kind.packing,
@@ -107,10 +104,13 @@ def pointer_spec(product: Product) -> Spec:
         swap=config.swap,
         tf32=problem.arithmetic.math is MathPrecision.TF32,
         promote=product.promote,
-        native_fp8=target_of(problem) >= 89 and b.side.kind.dtype in (torch.float8_e4m3fn, torch.float8_e5m2),
+        native_fp8=problem.device.has_fp8,
+        a_coding=a_matrix.coding,
+        b_coding=b_matrix.coding,
         round_tf32=product.round_tf32,
         exact_depth=fit.exact_depth(problem) // a.side.kind.packing // 512 * 512 if in_runs else 0,
-        k_remainder=not even_k or _last_bits(product) > 0,
+        even_k=known_k and problem.k % fit.step_depth(problem, config) == 0,
+        k_remainder=not whole_vectors or _last_bits(product) > 0,
         row_vector=line_vector("a", a.side),
         col_vector=line_vector("b", b.side),
     )
@@ -121,7 +121,7 @@ def input_arguments(product: Product) -> tuple[Matrix, Matrix]:
     in_table = problem.grouping is Grouping.TABLE
     # The kernels multiply every integer kind as s8, and the instruction says what the bytes hold.
     dtype = torch.int8 if a.side.kind in _INSTRUCTIONS else None
-    coding = b.side.kind.value if problem.weight_only and b.side.kind.packing == 2 else None
+    coding = NIBBLE_CODINGS.get(b.side.kind, 0) if problem.weight_only else 0
     return (
         matrix_argument(Located(a.side.operand, a.place, in_table), dtype=dtype),
         matrix_argument(Located(transposed(b.side.operand), b.place, in_table), dtype=dtype, coding=coding),
@@ -154,8 +154,10 @@ def _pointer_launch(product: Product) -> Launch:
         least = problem.device.sm_count if problem.grouping is Grouping.TABLE else 1
         blocks = min(max(blocks, least), _MOST_BLOCKS_PER_SM * problem.device.sm_count)
     instruction = _INSTRUCTIONS.get(product.a.side.kind)
-    # `wgmma` has no 4-bit form, and no XOR.
-    target = min(target_of(problem), 80) if product.a.side.kind.packing > 1 else target_of(problem)
+    target = problem.device.target
+    if product.a.side.kind.packing > 1 or (problem.weight_only and config.tile_m <= 32):
+        # `wgmma` has no 4-bit form, and Triton feeds it widened weights through narrow loads.
+        target = min(target, 89)
     function = DeviceFunction("pointer_gemm", "pointer_gemm")
     return launch_of(problem, function, arguments, blocks, config.warps, config.stages, instruction=instruction, target=target)
 

@@ -3,8 +3,6 @@
 import math
 from dataclasses import replace
 
-import torch
-
 from ..kernels.parameters import Extent, Spec
 from ..launch.arguments import DeviceFunction, Integer, Launch, Place
 from ..problem import Problem
@@ -13,7 +11,7 @@ from ..selection import Config, fit, ranked_configs
 from ..selection.staging import SPLIT_PARTS, Staged, stage_operands
 from ..vocabulary.kinds import ElementKind
 from ..vocabulary.preference import PlanPreference
-from .operands import Located, matrix_argument, size_argument
+from .operands import NIBBLE_CODINGS, Located, matrix_argument, size_argument
 from .product import Input, Product, base_spec, extent_of, input_arguments, launch_of, pointer_spec, product_launch
 from .results import Results, final_results, partial_results
 
@@ -56,11 +54,9 @@ def _pack(problem: Problem, config: Config, name: str, staged: Staged, place: Pl
         place = place.shifted((SPLIT_PARTS - 1) * copy.depth * target.dtype.itemsize if name == "a" else 0)
     tile_m, tile_n = (8, 256) if source.col_stride == 1 else (64, 64)
     outer, batch = problem.outer if target.outer_stride else 1, problem.batch if target.batch_stride else 1
-    # Bytes are copied as they are, whatever they hold.
-    raw = torch.uint8 if source.dtype.itemsize == 1 else source.dtype
     arguments = (
-        matrix_argument(Located(source._replace(dtype=raw), Place(name)), coding=side.kind.value if widens else None),
-        matrix_argument(Located(target._replace(dtype=raw) if raw == torch.uint8 and not widens else target, place)),
+        matrix_argument(Located(source, Place(name)), coding=NIBBLE_CODINGS[side.kind] if widens else 0),
+        matrix_argument(Located(target, place)),
         Extent(
             size_argument(rows, 1 if source.col_stride == 1 else vector),
             size_argument(cols, 16 // source.dtype.itemsize * (2 if widens else 1)),

@@ -23,6 +23,15 @@ class Device(NamedTuple):
         return ArchSku.SM90A if self.capability == 90 and not _sm80_only() else ArchSku.SM80
 
     @property
+    def target(self) -> int:
+        """The capability whose instructions its kernels use."""
+        return self.capability if self.capability < 90 or self.arch is ArchSku.SM90A else 80
+
+    @property
+    def has_fp8(self) -> bool:
+        return self.target >= 89
+
+    @property
     def backend(self) -> BackendKind:
         return BackendKind.INTERPRETER if self.ordinal is None else BackendKind.TRITON
 

@@ -47,6 +47,8 @@ def ranked_configs(problem: Problem, preference: PlanPreference = PlanPreference
 
 def variants(problem: Problem, tile: Config) -> Iterator[Config]:
     """A table's tile as this problem may use it: with the stages that fit, packed or not, and split in several ways."""
+    if stage_operands(problem, tile.kernel, tile.pack) is None:
+        return
     packings = [tile.pack]
     if tile.kernel == "pointer" and not problem.split_f32:
         staged = stage_operands(problem, "pointer", True)

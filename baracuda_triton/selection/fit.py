@@ -5,7 +5,7 @@ from ..problem.checks import SIZE_LIMIT
 from ..problem.sides import ceil_div, round_up
 from ..vocabulary.kinds import ArchSku, ElementKind, MathPrecision
 from .config import Config
-from .staging import REGION_ALIGNMENT, stage_operands
+from .staging import REGION_ALIGNMENT, Staged, stage_operands
 
 TABLE_SCRATCH_PER_BLOCK = 256  # two TMA descriptors
 _TMA_MATH = {
@@ -79,7 +79,7 @@ def _tma_obstacle(problem: Problem, config: Config) -> str | None:
         return "a warp group takes 64 or 128 lines by a power of two from 16 to 256"
     if (config.tile_n if config.swap else config.tile_m) % tall or not 32 <= config.tile_k * _size(problem, config) <= 256:
         return "the tile does not divide among the warp groups, or its depth is not 32 to 256 bytes"
-    if tall * wide * (1 + promotes(problem)) > 128 * 128:
+    if tall * wide > (128 * 128 if config.warps == 8 and not promotes(problem) else 64 * 128):
         return "the sums would not fit in registers"
     if problem.gated and (config.swap or wide < 128):
         return "gate and up must lie in one thread's registers"
@@ -151,10 +151,14 @@ def tile_count(problem: Problem, config: Config) -> int:
 
 
 def stage_bytes(problem: Problem, config: Config) -> int:
-    if config.kernel == "tma" or in_parts(problem, config):
-        return (config.tile_m + config.tile_n) * config.tile_k * _size(problem, config)
-    a_bits, b_bits = (8 * kind.dtype.itemsize // kind.packing for kind in (problem.a_kind, problem.b_kind))
+    a_bits, b_bits = (8 * operand.read.kind.dtype.itemsize // operand.read.kind.packing for operand in _staged(problem, config))
     return (config.tile_m * a_bits + config.tile_n * b_bits) * step_depth(problem, config) // 8
+
+
+def _staged(problem: Problem, config: Config) -> tuple[Staged, Staged]:
+    staged = stage_operands(problem, config.kernel, config.pack)
+    assert staged is not None, "ask `can_run` first"
+    return staged
 
 
 def shared_memory(problem: Problem, config: Config) -> int:
@@ -175,8 +179,6 @@ def partial_bytes(problem: Problem, config: Config) -> int:
 
 
 def workspace_bytes(problem: Problem, config: Config) -> int:
-    staged = stage_operands(problem, config.kernel, config.pack)
-    assert staged is not None
     if config.kernel == "tma" and problem.grouping is Grouping.TABLE:
         return TABLE_SCRATCH_PER_BLOCK * problem.device.sm_count
-    return staged[0].nbytes + staged[1].nbytes + partial_bytes(problem, config)
+    return sum(operand.nbytes for operand in _staged(problem, config)) + partial_bytes(problem, config)

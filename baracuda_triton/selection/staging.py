@@ -31,13 +31,17 @@ def stage_operands(problem: Problem, kernel: str, pack: bool) -> tuple[Staged, S
         if fast or (kernel == "pointer" and (not pack or (name == "b" and problem.weight_only))):
             staged.append(Staged(side, side, 0, reads_vectors(problem, name, side), fast))
             continue
-        copy = _packed(problem, side, along_k, widen=kernel == "tma")
+        copy = _packed(problem, side, along_k, kernel)
         if problem.grouping is Grouping.TABLE or not problem.k:
             return None
         if kernel == "tma" and not problem.split_f32 and not _tma_reads(problem, name, copy.read):
             return None
         staged.append(copy)
     return staged[0], staged[1]
+
+
+def _widens_fp8(problem: Problem) -> bool:
+    return problem.arithmetic.math is MathPrecision.FP8 and not problem.device.has_fp8
 
 
 def _ragged(problem: Problem, name: str) -> bool:
@@ -71,7 +75,7 @@ def _tma_reads(problem: Problem, name: str, side: Side) -> bool:
 
 
 def _pointers_read_fast(problem: Problem, name: str, side: Side, along_k: bool) -> bool:
-    if problem.split_f32 or side.kind is ElementKind.F32:
+    if problem.split_f32 or side.kind is ElementKind.F32 or _widens_fp8(problem):
         return False
     return reads_vectors(problem, name, side) and side.along_k == along_k
 
@@ -90,13 +94,15 @@ def _packed_direction(problem: Problem, name: str, side: Side, kernel: str) -> b
     return side.operand.row_stride != 1 or side.along_k if either_way else True
 
 
-def _packed(problem: Problem, side: Side, along_k: bool, widen: bool) -> Staged:
+def _packed(problem: Problem, side: Side, along_k: bool, kernel: str) -> Staged:
     kind, depth, planes = side.kind, side.depth, 1
     if problem.split_f32:
         # The parts of a line follow each other, each padded with zeros, so that a product can run across several.
         kind, depth, planes = ElementKind.BF16, round_up(depth, ALIGNMENT // 2), SPLIT_PARTS
-    elif widen and kind.packing == 2:
+    elif kernel == "tma" and kind.packing == 2:
         kind, depth = ElementKind.S8, problem.k
+    elif _widens_fp8(problem):
+        kind = ElementKind.F16
     size = kind.dtype.itemsize
     slow, fast = (side.lines, planes * depth) if along_k else (depth, side.lines)
     leading = round_up(fast * size, 128 if fast * size >= 1024 else ALIGNMENT) // size

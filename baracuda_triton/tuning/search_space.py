@@ -11,7 +11,6 @@ _TMA_LARGE: list[Tile] = [
     (256, 128, 128, 8, 4, ""),
     (128, 128, 128, 8, 5, "pingpong"),
     (64, 256, 128, 8, 4, "pingpong"),
-    (256, 192, 128, 12, 3, "swap"),
 ]
 # These hold at most 64 sums a thread, which leaves room to promote them.
 _TMA_MEDIUM: list[Tile] = [
@@ -108,10 +107,10 @@ def search_space(arch: ArchSku) -> dict[str, list[Config]]:
         "int8": _configs("tma", tma, 8) + _configs("pointer", pointer, 8),
         "tf32": _configs("tma", tma, 32) + _configs("pointer", pointer[:-1] + _GEMV, 32),
         "fp8": _configs("tma", [tile for tile in tma if tile not in _TMA_LARGE], 8, 128) + _configs("pointer", promoted, 8, 128),
-        "int4": _configs("tma", tma[:1] + tma[7:12:2], 8) + _configs("pointer", pointer[-11::2] + _POINTER_LARGE[2:3], 4),
+        "int4": _configs("tma", tma[:1] + tma[6:11:2], 8) + _configs("pointer", pointer[-11::2] + _POINTER_LARGE[2:3], 4),
         "1-bit": _configs("pointer", _POINTER_LARGE[4:6] + thin[::2], 1),
         "f32": _configs("pointer", _F32 + _GEMV, 32),
-        "split f32": _configs("tma", tma[5:12:2], 16)
+        "split f32": _configs("tma", tma[4:11:2], 16)
         + [config._replace(pack=True) for config in _configs("pointer", _POINTER_LARGE[4:5] + thin[:1], 16)]
         + _configs("pointer", _F32[5::4] + _F32[-1:] + _GEMV, 32),
         "f64": _configs("pointer", _F64 + _GEMV, 64),

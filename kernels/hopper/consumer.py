@@ -4,17 +4,19 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_init, warpgroup_mma_wait
 
-from ..parameters import Epilogue, Extent, Pipeline, Work
+from ..addressing import shifted
+from ..parameters import Epilogue, Extent, Pipeline
 from ..schedule import LANES, ceil_div, count_tiles, first_cursor, locate
 from .layouts import lanes_layout, sums_layout
 from .output import write_part
+from .ring import advance, place_of
 
 
 @gluon.jit
 def consume(
     extent: Extent,
     epilogue: Epilogue,
-    descriptors: tuple,
+    descriptors: gl.tuple,
     pipeline: Pipeline,
     staging: gl.shared_memory_descriptor,
     consumer: gl.constexpr,
@@ -35,7 +37,8 @@ def consume(
                 # Barriers count phases modulo 2, so nobody may wait for a stage a whole round early.
                 mbarrier.wait(pipeline.turn.index(consumer), (count // 2 & 1) ^ (1 - consumer))
             sums = _multiply(pipeline, position, steps, part, consumer, spec)
-            stores = write_part(sums, epilogue, descriptors, _part_of(work, part, spec), staging, stores, consumer, spec)
+            share = shifted(work, 0 if spec.swap else part * spec.tall, part * spec.tall if spec.swap else 0)
+            stores = write_part(sums, epilogue, descriptors, share, staging, stores, consumer, spec)
         position += steps
         count += 1
     tma.store_wait(0)
@@ -46,11 +49,12 @@ def _multiply(
     pipeline: Pipeline, first: gl.tensor, steps: gl.tensor, part: gl.constexpr, consumer: gl.constexpr, spec: gl.constexpr
 ) -> gl.tensor:
     dtype: gl.constexpr = gl.int32 if spec.accumulator == "int32" else gl.float32
-    zeros = gl.zeros((spec.tall, spec.wide), dtype, sums_layout(spec, pipeline.wide.dtype))
+    zeros = gl.full((spec.tall, spec.wide), 0, dtype, sums_layout(spec, pipeline.wide.dtype))
     sums = zeros if spec.promote else warpgroup_mma_init(zeros)
-    for position in range(first, first + steps):
-        stage = position % spec.stages
-        mbarrier.wait(pipeline.full.index(stage), position // spec.stages & 1)
+    stage, phase = place_of(first, spec)
+    previous = stage
+    for step in range(steps):
+        mbarrier.wait(pipeline.full.index(stage), phase)
         tall = _as_operand(pipeline.tall.index(stage * spec.parts + part), spec.b_along_k if spec.swap else spec.a_along_k)
         wide = _as_operand(pipeline.wide.index(stage), not (spec.a_along_k if spec.swap else spec.b_along_k))
         if spec.promote:
@@ -60,12 +64,14 @@ def _multiply(
         else:
             # One product stays in flight, so it is the stage before that comes free.
             sums = warpgroup_mma_init(warpgroup_mma_wait(1, (warpgroup_mma(tall, wide, sums, is_async=True),)))
-            mbarrier.arrive(pipeline.empty.index((position + spec.stages - 1) % spec.stages), pred=position > first)
+            mbarrier.arrive(pipeline.empty.index(previous), pred=step > 0)
+        previous = stage
+        stage, phase = advance(stage, phase, spec)
     if spec.pingpong:
         mbarrier.arrive(pipeline.turn.index(1 - consumer))
     if not spec.promote:
         sums = warpgroup_mma_wait(0, (sums,))
-        mbarrier.arrive(pipeline.empty.index((first + steps + spec.stages - 1) % spec.stages), pred=steps > 0)
+        mbarrier.arrive(pipeline.empty.index(previous), pred=steps > 0)
     return sums
 
 
@@ -75,9 +81,3 @@ def _as_operand(tile: gl.shared_memory_descriptor, as_stored: gl.constexpr) -> g
     return matrix if as_stored else matrix.permute((1, 0))
 
 
-@gluon.jit
-def _part_of(work: Work, part: gl.constexpr, spec: gl.constexpr) -> Work:
-    down: gl.constexpr = 0 if spec.swap else part * spec.tall
-    across: gl.constexpr = part * spec.tall if spec.swap else 0
-    row, col, rows, cols = work.row + down, work.col + across, work.rows - down, work.cols - across
-    return Work(work.outer, work.batch, row, col, work.k, rows, cols, work.depth, work.live)

@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from ..addressing import halves, store_tile, up_column
+from ..addressing import halves, shifted, store_tile
 from ..epilogue import evaluate, split_gated
 from ..parameters import Epilogue, Matrix, Work
 from .layouts import row_layout
@@ -16,7 +16,7 @@ from .windows import coordinates
 def write_part(
     sums: gl.tensor,
     epilogue: Epilogue,
-    descriptors: tuple,
+    descriptors: gl.tuple,
     work: Work,
     staging: gl.shared_memory_descriptor,
     stores: gl.tensor,
@@ -25,14 +25,21 @@ def write_part(
 ) -> gl.tensor:
     """Evaluate and store a consumer's sums. `stores` counts its pieces, to alternate the buffers."""
     tiles = split_gated(sums.permute(1, 0) if spec.swap else sums, spec)
-    layout: gl.constexpr = tiles[0].type.layout
-    i = gl.arange(0, tiles[0].shape[0], gl.SliceLayout(1, layout))[:, None]
-    j = gl.arange(0, tiles[0].shape[1], gl.SliceLayout(0, layout))[None, :]
-    result, preactivations = evaluate(tiles, epilogue, work, i, j, spec)
-    for half in gl.static_range(len(preactivations)):
-        col = up_column(work) if half else work.col
-        stores = _write(preactivations[half], epilogue.preactivation, descriptors[1 + half], work, col, staging, stores, consumer, spec)
-    return _write(result, epilogue.d, descriptors[0], work, work.col, staging, stores, consumer, spec)
+    # Whole, the tile's loads of bias and scales are in flight together; but C would not fit in registers.
+    height: gl.constexpr = tiles[0].shape[0] if epilogue.c is None else staging.shape[3]
+    width: gl.constexpr = tiles[0].shape[1] if epilogue.c is None else staging.shape[4]
+    gates = _cut(tiles[0], height, width)
+    ups = _cut(tiles[len(tiles) - 1], height, width)
+    layout: gl.constexpr = gates[0].type.layout
+    i = gl.arange(0, height, gl.SliceLayout(1, layout))[:, None]
+    j = gl.arange(0, width, gl.SliceLayout(0, layout))[None, :]
+    for index in gl.static_range(len(gates)):
+        at = shifted(work, index * height if spec.swap else 0, 0 if spec.swap else index * width)
+        result, preactivations = evaluate((gates[index], ups[index]), epilogue, at, i, j, spec)
+        for half in gl.static_range(len(preactivations)):
+            stores = _write(preactivations[half], epilogue.preactivation, descriptors[1 + half], at, half, staging, stores, consumer, spec)
+        stores = _write(result, epilogue.d, descriptors[0], at, 0, staging, stores, consumer, spec)
+    return stores
 
 
 @gluon.jit
@@ -41,7 +48,7 @@ def _write(
     matrix: Matrix,
     descriptor: tma.tensor_descriptor,
     work: Work,
-    col: gl.tensor,
+    up: gl.constexpr,
     staging: gl.shared_memory_descriptor,
     stores: gl.tensor,
     consumer: gl.constexpr,
@@ -50,31 +57,29 @@ def _write(
     """Store through TMA, or through pointers where the matrix has no descriptor."""
     height: gl.constexpr = staging.shape[3]
     width: gl.constexpr = staging.shape[4]
+    layout: gl.constexpr = row_layout(width, matrix.vector)
     pieces = _cut(values, height, width)
     for index in gl.static_range(len(pieces)):
-        down = index * height if spec.swap else 0
-        across = 0 if spec.swap else index * width
+        at = shifted(work, index * height if spec.swap else 0, 0 if spec.swap else index * width)
         buffer = staging.index(2 * consumer + stores % 2)
         stores += 1
         tma.store_wait(0 if descriptor is None else 1)
         barrier()
         buffer.reshape((height, width)).store(pieces[index])
         if descriptor is None:
-            layout: gl.constexpr = row_layout(width, matrix.vector)
-            i = down + gl.arange(0, height, gl.SliceLayout(1, layout))[:, None]
-            j = across + gl.arange(0, width, gl.SliceLayout(0, layout))[None, :]
+            i = gl.arange(0, height, gl.SliceLayout(1, layout))[:, None]
+            j = gl.arange(0, width, gl.SliceLayout(0, layout))[None, :]
             barrier()
-            store_tile(matrix, buffer.reshape((height, width)).load(layout), work, col, i, j)
+            store_tile(matrix, buffer.reshape((height, width)).load(layout), at, up, i, j)
         else:
             fence_async_shared()
             barrier()
-            at = coordinates(descriptor, work, work.row + down, work.rows - down, work.col + across, spec.grouping == "rows")
-            async_store(descriptor, at, buffer)
+            async_store(descriptor, coordinates(descriptor, at, at.row, at.rows, at.col, spec.grouping == "rows"), buffer)
     return stores
 
 
 @gluon.jit
-def _cut(values: gl.tensor, height: gl.constexpr, width: gl.constexpr) -> tuple:
+def _cut(values: gl.tensor, height: gl.constexpr, width: gl.constexpr) -> gl.tuple:
     """Pieces of one size, in order. The cuts fall between registers, so they cost nothing."""
     if values.shape[1] > width:
         left, right = halves(values)

@@ -9,6 +9,7 @@ from ..parameters import Extent, Matrix, Pipeline, Work
 from ..schedule import LANES, ceil_div, count_tiles, first_cursor, locate
 from .layouts import lanes_layout
 from .renamed import async_load
+from .ring import advance, place_of
 from .windows import coordinates, describe
 
 
@@ -18,6 +19,7 @@ def produce(a: Matrix, b: Matrix, extent: Extent, pipeline: Pipeline, spec: gl.c
     lanes = gl.arange(0, LANES, lanes_layout(LANES, 1))
     cursor = first_cursor()
     position = 0
+    stage, phase = place_of(position, spec)
     for tile in range(gl.program_id(0), count_tiles(extent, lanes, spec), gl.num_programs(0)):
         work, cursor = locate(tile, cursor, extent, lanes, spec)
         a_source = a
@@ -25,11 +27,14 @@ def produce(a: Matrix, b: Matrix, extent: Extent, pipeline: Pipeline, spec: gl.c
         if spec.grouping == "table":
             # The last tile's loads must have finished with the descriptors that are about to be overwritten.
             for earlier in range(gl.maximum(position - spec.stages, 0), position):
-                mbarrier.wait(pipeline.full.index(earlier % spec.stages), earlier // spec.stages & 1)
-            a_source = describe(a, work, work.row + work.rows, True, spec.a_block)
-            b_source = describe(b, work, (work.col + work.cols) * (2 if spec.gated else 1), False, spec.b_block)
+                used, parity = place_of(earlier, spec)
+                mbarrier.wait(pipeline.full.index(used), parity)
+            a_source = describe(a, work, work.row + work.rows, True, gl.constexpr(spec.a_block))
+            b_source = describe(b, work, (work.col + work.cols) * (2 if spec.gated else 1), False, gl.constexpr(spec.b_block))
         for step in range(ceil_div(work.depth, spec.tile_k)):
-            _fill(a_source, b_source, work, step * spec.tile_k, pipeline, position, spec)
+            mbarrier.wait(pipeline.empty.index(stage), phase ^ 1)
+            _fill(a_source, b_source, work, step * spec.tile_k, pipeline, stage, spec)
+            stage, phase = advance(stage, phase, spec)
             position += 1
 
 
@@ -40,12 +45,10 @@ def _fill(
     work: Work,
     done: gl.tensor,
     pipeline: Pipeline,
-    position: gl.tensor,
+    stage: gl.tensor,
     spec: gl.constexpr,
 ) -> None:
-    stage = position % spec.stages
     landed = pipeline.full.index(stage)
-    mbarrier.wait(pipeline.empty.index(stage), (position // spec.stages & 1) ^ 1)
     mbarrier.expect(landed, (spec.tile_m + spec.tile_n) * spec.tile_k * a.dtype.primitive_bitwidth // 8)
 
     wide = pipeline.wide.index(stage)
@@ -57,7 +60,7 @@ def _fill(
         _load_b(b, work, up_column(work), done, wide.slice(spec.tile_width, spec.tile_width, lines), landed, spec)
     else:
         _load_b(b, work, work.col, done, wide, landed, spec)
-    for part in gl.static_range(spec.parts):
+    for part in gl.static_range(gl.constexpr(spec.parts)):
         tall = pipeline.tall.index(stage * spec.parts + part)
         if spec.swap:
             _load_b(b, work, work.col + part * spec.tall, done, tall, landed, spec)

@@ -13,14 +13,14 @@ from .producer import produce
 
 @gluon.jit
 def tma_gemm(
-    a: Matrix, b: Matrix, extent: Extent, epilogue: Epilogue, descriptors: tuple, spec: gl.constexpr
-) -> None:  # fmt: skip
+    a: Matrix, b: Matrix, extent: Extent, epilogue: Epilogue, descriptors: gl.tuple, spec: gl.constexpr
+) -> None:
     """`descriptors` has one for D and one for each half of the preactivation, or None where TMA cannot store."""
     a_type: gl.constexpr = a.address.dtype.element_ty if spec.grouping == "table" else a.dtype
     b_type: gl.constexpr = b.address.dtype.element_ty if spec.grouping == "table" else b.dtype
-    a_ring = _buffers(spec.stages * (1 if spec.swap else spec.parts), spec.a_block, a_type)
-    b_ring = _buffers(spec.stages * (spec.parts if spec.swap else 1), spec.b_stage, b_type)
-    staging = _buffers(2 * spec.consumers, spec.d_block, epilogue.d.address.dtype.element_ty)
+    a_ring = _buffers(spec.stages * (1 if spec.swap else spec.parts), gl.constexpr(spec.a_block), a_type)
+    b_ring = _buffers(spec.stages * (spec.parts if spec.swap else 1), gl.constexpr(spec.b_stage), b_type)
+    staging = _buffers(2 * spec.consumers, gl.constexpr(spec.d_block), epilogue.d.address.dtype.element_ty)
     full = _barriers(spec.stages, 1)
     empty = _barriers(spec.stages, spec.parts)
     turn = _barriers(2, 1)

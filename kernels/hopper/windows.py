@@ -17,7 +17,7 @@ def coordinates(
     slow_left: gl.tensor,
     fast: gl.tensor,
     ragged: gl.constexpr,
-) -> tuple:
+) -> gl.tuple:
     """Where the element (slow, fast) of the work's matrix is.
 
     A ragged descriptor repeats its rows in the batch dimension, one row further on each time. The batch

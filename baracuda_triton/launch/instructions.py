@@ -1,0 +1,53 @@
+"""Tensor-core instructions that Triton does not emit: u8, 4-bit and 1-bit products.
+
+They take the same bytes in the same registers as the s8 instruction, so a kernel is compiled for s8 and the
+instruction is then replaced in its PTX.
+"""
+
+import functools
+import re
+
+from .arguments import Instruction
+
+_S8 = "mma.sync.aligned.m16n8k32.row.col.satfinite.s32.s8.s8.s32"
+_BITS = "mma.sync.aligned.m16n8k256.row.col.s32.b1.b1.s32"
+_S8_STATEMENT = re.escape(_S8) + r"\s*" + r",\s*".join([r"\{([^}]*)\}"] * 4) + ";"
+_NATIVE = {
+    "s4": "mma.sync.aligned.m16n8k64.row.col.s32.s4.s4.s32",
+    "u4": "mma.sync.aligned.m16n8k64.row.col.s32.u4.u4.s32",
+    "b1": _BITS + ".xor.popc",
+}
+
+# From sm_90 on those are emulated, by a slow call. Two products of reworked registers (from {x} into {y}) do the same.
+_LOW = "and.b32 {y}, {x}, 0x0F0F0F0F;"
+_HIGH = "shr.u32 {y}, {x}, 4; and.b32 {y}, {y}, 0x0F0F0F0F;"
+_SIGNED = " and.b32 sign, {y}, 0x08080808; mad.lo.u32 {y}, sign, 30, {y};"  # 8 * 30 fills the high nibble
+_SAME, _INVERTED = "mov.b32 {y}, {x};", "not.b32 {y}, {x};"
+_IN_TWO = {
+    "s4": (_S8, [(_LOW + _SIGNED, _LOW + _SIGNED), (_HIGH + _SIGNED, _HIGH + _SIGNED)]),
+    "u4": (_S8, [(_LOW, _LOW), (_HIGH, _HIGH)]),
+    "b1": (_BITS + ".and.popc", [(_SAME, _INVERTED), (_INVERTED, _SAME)]),
+}
+
+
+def rewrite(ptx: str, instruction: Instruction, gpu: int) -> str:
+    products = len(re.findall(r"mma\.sync|wgmma\.mma_async|dp4a", ptx))
+    if instruction == "u8":
+        ptx, replaced = re.subn(r"(mma\S*)\.s8\.s8", r"\1.u8.u8", ptx)
+    elif gpu < 90:
+        ptx, replaced = re.subn(re.escape(_S8), _NATIVE[instruction], ptx)
+    else:
+        ptx, replaced = re.subn(_S8_STATEMENT, functools.partial(_in_two, *_IN_TWO[instruction]), ptx)
+    if not 0 < replaced == products:
+        raise RuntimeError(f"Triton did not emit the s8 instruction that the {instruction} product is made from")
+    return ptx
+
+
+def _in_two(product: str, recipes: list[tuple[str, str]], statement: re.Match[str]) -> str:
+    d, a, b, c = statement.groups()
+    lines = [".reg .b32 left<4>, right<2>, sign;"]
+    for recipe, addend in zip(recipes, (c, d), strict=True):
+        for name, registers, rework in zip(("left", "right"), (a, b), recipe, strict=True):
+            lines += [rework.format(x=x.strip(), y=f"{name}{index}") for index, x in enumerate(registers.split(","))]
+        lines.append(f"{product} {{{d}}}, {{left0, left1, left2, left3}}, {{right0, right1}}, {{{addend}}};")
+    return "{ " + " ".join(lines) + " }"

@@ -1,0 +1,47 @@
+"""One problem for each way through the TMA kernel, at sizes that cross its tiles' edges."""
+
+import pytest
+import torch
+
+from baracuda_triton.problem import Grouping
+from baracuda_triton.problem.device import KNOWN_GPUS
+from baracuda_triton.selection import Config
+from baracuda_triton.verification import dense_problem
+from baracuda_triton.vocabulary.kinds import ArchSku
+from baracuda_triton.vocabulary.kinds import ElementKind as Kind
+
+needs_hopper_kernels = pytest.mark.skipif(
+    KNOWN_GPUS["sm90"].arch is not ArchSku.SM90A, reason="the process is limited to the sm_80 kernels"
+)
+
+BF16 = torch.bfloat16
+TWO_GROUPS = "tma 128x256x64, 8 warps, 3 stages"
+PINGPONG = "tma 128x128x64, 8 warps, 3 stages, pingpong"
+THREE_SWAPPED = "tma 128x192x64, 12 warps, 2 stages, swap"
+THIN = "tma 16x64x128, 4 warps, 2 stages, swap"
+
+TMA_CASES = {
+    "plain": (TWO_GROUPS, Kind.BF16, {}),
+    "epilogue with C": (TWO_GROUPS, Kind.F16, {"c": True, "bias": torch.float16, "activation": "gelu", "layout": "rrr"}),
+    "ping-pong batches": (PINGPONG, Kind.BF16, {"batch": 2, "layout": "crr", "out_dtype": torch.float32}),
+    "odd sizes": (PINGPONG, Kind.BF16, {"n": 133, "k": 203}),
+    "three groups": (THREE_SWAPPED, Kind.BF16, {"c": True, "bias": BF16}),
+    "split": (THIN + ", split 2", Kind.BF16, {"m": 5, "batch": 2, "activation": "relu"}),
+    "gated": (TWO_GROUPS, Kind.BF16, {"n": 272, "gated": True, "activation": "silu", "preactivation": True, "bias": BF16}),
+    "gated row-major": (PINGPONG, Kind.F16, {"n": 272, "gated": True, "layout": "rrr", "c": True}),
+    "tf32": ("tma 128x128x32, 8 warps, 4 stages", Kind.F32, {"layout": "rrr"}),
+    "u8": ("tma 128x256x128, 8 warps, 2 stages", Kind.U8, {"k": 208, "n": 272, "out_dtype": torch.uint8, "bias": torch.int32}),
+    "s4": ("tma 64x64x128, 4 warps, 2 stages", Kind.S4, {"m": 70, "k": 255}),
+    "fp8": ("tma 192x128x128, 12 warps, 2 stages", Kind.FP8_E4M3, {"k": 400, "scales": True}),
+    "split f32": ("tma 128x128x64, 8 warps, 3 stages", Kind.F32_STRICT, {"m": 70, "n": 72, "k": 100, "split_f32": True}),
+    "rows": (PINGPONG, Kind.BF16, {"grouping": Grouping.ROWS, "batch": 4, "bias": BF16}),
+    "rows swapped": (THIN, Kind.BF16, {"m": 40, "n": 72, "grouping": Grouping.ROWS, "batch": 4}),
+    "columns": (THREE_SWAPPED, Kind.BF16, {"grouping": Grouping.COLUMNS, "batch": 3}),
+    "depth": (TWO_GROUPS, Kind.BF16, {"grouping": Grouping.DEPTH, "batch": 3, "layout": "crr"}),
+    "table": (PINGPONG, Kind.F16, {"grouping": Grouping.TABLE, "batch": 3, "c": True}),
+}
+
+
+def build(device, config, kind, options):
+    options = {"m": 200, "n": 264, "k": 264, "b_kind": kind} | options
+    return dense_problem(device, kind, **options), Config.parse(config)
