@@ -1,0 +1,110 @@
+"""The public functions."""
+
+import torch
+from torch import Tensor
+
+from ..packing import Packed
+from ..vocabulary.errors import InvalidProblemError
+from .arguments import check_tensor, real_number
+from .routing import multiply, multiply_converted
+
+Matrix = Tensor | Packed
+Scale = Tensor | float | None
+
+
+def gemm(
+    a: Matrix,
+    b: Matrix,
+    c: Tensor | None = None,
+    *,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    scale_a: Scale = None,
+    scale_b: Scale = None,
+    gated: bool = False,
+    out_dtype: torch.dtype | None = None,
+    precision: str | None = None,
+    batch_invariant: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`activation(alpha * scale_a * scale_b * (a @ b) + beta * c + bias)`, rounded once.
+
+    Args:
+        a, b: shaped and broadcast as for `torch.matmul`, with any strides; or `Packed` along K.
+        c, bias: broadcast to the result. With `beta=0`, c is not read.
+        activation: None, "relu", "gelu", "gelu_tanh" or "silu".
+        scale_a: one value, or one for each row: (..., M, 1).
+        scale_b: one value, or one for each column: (N,) or (..., 1, N). For 4-bit weights also (..., K / g, N).
+        gated: the N columns are [gate | up], and the result is `activation(gate) * up`, N / 2 wide.
+        out_dtype: by default the operands' type, bfloat16 for fp8, and int32 for integers with no epilogue.
+        precision: "ieee", "tf32" or "split", for float32 operands. None follows torch's `fp32_precision`.
+        batch_invariant: a row's bits do not depend on the other rows in the call.
+        out: where to write the result. It may overlap the inputs.
+    """
+    options = (False, 0, None, None, activation, gated, out_dtype, precision, batch_invariant)
+    return multiply((a, b, c, bias, scale_a, scale_b, None), alpha, beta, options, out)
+
+
+def linear(
+    x: Matrix,
+    weight: Matrix,
+    bias: Tensor | None = None,
+    *,
+    c: Tensor | None = None,
+    activation: str | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    scale_a: Scale = None,
+    scale_b: Scale = None,
+    gated: bool = False,
+    out_dtype: torch.dtype | None = None,
+    precision: str | None = None,
+    batch_invariant: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`gemm(x, weight.mT, c, bias=bias, ...)`: the weight is N x K, as for `F.linear`. Scales keep `gemm`'s shapes."""
+    options = (True, 0, None, None, activation, gated, out_dtype, precision, batch_invariant)
+    return multiply((x, weight, c, bias, scale_a, scale_b, None), alpha, beta, options, out)
+
+
+def gemv(
+    a: Matrix,
+    x: Matrix,
+    c: Tensor | None = None,
+    *,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    scale_a: Scale = None,
+    scale_b: Scale = None,
+    gated: bool = False,
+    out_dtype: torch.dtype | None = None,
+    precision: str | None = None,
+    batch_invariant: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Matrices (..., M, K) by vectors (..., K), giving (..., M), with `gemm`'s epilogue.
+
+    c and bias broadcast to the result, and `gated` halves M. `scale_a` belongs to a, and is one value or (..., M, 1);
+    `scale_b` belongs to x. Either operand may be the quantised weights; a 4-bit a may have scales (..., M, K / g).
+    """
+    for name, operand in (("a", a), ("x", x)):
+        check_tensor(name, operand.data if isinstance(operand, Packed) else operand)
+    if a.ndim < 2 or x.ndim < 1 or a.shape[-1] != x.shape[-1]:
+        raise InvalidProblemError(
+            f"a has shape {tuple(a.shape)} and x has shape {tuple(x.shape)}; they must be (..., M, K) and (..., K)"
+        )
+    alpha, beta = real_number("alpha", alpha), real_number("beta", beta)
+    rest = (0, None, None, activation, gated, out_dtype, precision, batch_invariant)
+    if _itemsize(x) == 1 < _itemsize(a):
+        return multiply_converted((a, x, c, bias, scale_a, scale_b, None), alpha, beta, (False, *rest), out, "b")
+    # As rows of x by a's transpose, vectors that share a matrix become one product, which reads it once.
+    scale_x, scale_rows = (s.mT if isinstance(s, Tensor) and s.dim() > 1 else s for s in (scale_b, scale_a))
+    return multiply_converted((x, a, c, bias, scale_x, scale_rows, None), alpha, beta, (True, *rest), out, "a")
+
+
+def _itemsize(operand: Matrix) -> int:
+    return 1 if isinstance(operand, Packed) else operand.dtype.itemsize

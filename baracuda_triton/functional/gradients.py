@@ -1,0 +1,221 @@
+"""The gradient formulas. They are made of differentiable operators, so higher orders follow from them."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, NoReturn
+
+import torch
+
+from ..packing import Packed, unpack
+from ..problem import Grouping
+from ..reference.activations import ACTIVATIONS, Activation
+from ..reference.product import halves
+from ..vocabulary.errors import NotSupportedError
+from ..vocabulary.kinds import ElementKind
+from .arguments import ACTIVATION_NAMED, Fields, Operands, Options
+from .signature import Shape, grouping_of, scale_group_of
+
+Multiply = Callable[[Fields, float, float, Fields], torch.Tensor]  # `routing.multiply`
+
+_IDENTITY = Activation(lambda x: x, lambda grad, x: grad)
+# The dimension that the offsets cut, in A, in B's transpose and in the result.
+_CUTS = {
+    Grouping.NONE: (None, None, None),
+    Grouping.ROWS: (-2, None, -2),
+    Grouping.COLUMNS: (None, -2, -1),
+    Grouping.DEPTH: (-1, -1, None),
+}
+
+
+def check_differentiable(operands: Operands, result: torch.dtype) -> None:
+    """For a call in which something requires a gradient."""
+    for name, tensor in zip(Operands._fields, operands, strict=True):
+        if tensor is not None and tensor.requires_grad and (name.startswith("scale") or tensor.dtype.itemsize == 1):
+            refuse_gradient(f"for {name} ({tensor.dtype})")
+    if not result.is_floating_point or result.itemsize == 1:
+        refuse_gradient(f"through a {result} result")
+
+
+def refuse_gradient(which: str) -> NoReturn:
+    raise NotSupportedError(
+        f"a gradient {which} is not supported; detach the tensors that require grad, or use torch.no_grad()"
+    )
+
+
+class Form(NamedTuple):
+    """What a gradient should look like. Autograd copies one that is not laid out as its parameter is."""
+
+    shape: Shape
+    dtype: torch.dtype
+    column_major: bool
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Form":
+        strides = tensor.stride()
+        column_major = len(strides) > 1 and strides[-1] != 1 and strides[-2] == 1
+        return cls(tuple(tensor.shape), tensor.dtype, bool(column_major))
+
+
+class Gradients:
+    """The gradients of one product. It holds no tensor, so equal calls share it."""
+
+    def __init__(self, operands: Operands, options: Options, multiply: Multiply) -> None:
+        """`operands.b` is as stored: N x K under `options.transposed`."""
+        self.options = options
+        self.needs_preactivation = options.needs_preactivation
+        self._multiply = multiply
+        self._backward_options = tuple(Options(precision=options.precision))
+        self._grouping = grouping_of(operands)
+        self._a, self._b, self._c, self._bias = (x if x is None else Form.of(x) for x in operands[:4])
+        self._plain = operands.scale_a is None and operands.scale_b is None and operands.a.dtype == operands.b.dtype
+
+    def to_save(self, tensors: Fields, wanted: Sequence[bool]) -> Fields:
+        a, b, _, _, scale_a, scale_b, offs = tensors
+        return a if wanted[1] else None, b if wanted[0] else None, scale_a, scale_b, offs
+
+    def through_activation(self, grad: torch.Tensor, x: torch.Tensor, in_place: bool) -> torch.Tensor:
+        """The gradient of the preactivation `x`. `in_place` spares memory, but cannot be differentiated."""
+        forward, backward = _activation(self.options)
+        if not self.options.gated:
+            return backward(grad, x)
+        gate, up = halves(x)
+        if not in_place:
+            return torch.cat([backward(grad * up, gate), grad * forward(gate)], dim=-1)
+        both = torch.empty_like(x)
+        to_gate, to_up = halves(both)
+        to_gate.copy_(backward(torch.mul(grad, up, out=to_up), gate))
+        torch.mul(grad, forward(gate), out=to_up)
+        return both
+
+    def through_product(
+        self, grad: torch.Tensor, saved: Fields, wanted: Sequence[bool], alpha: float, beta: float
+    ) -> tuple[torch.Tensor | None, ...]:
+        """The gradients of a, b, c and bias, from the preactivation's."""
+        offs = saved[-1]
+        to_a = to_b = to_c = to_bias = None
+        if wanted[0] or wanted[1]:
+            if 0 in grad.stride():  # as `sum` leaves it; no fast kernel reads that
+                grad = grad.contiguous()
+            for_a, for_b = self.factors(grad, saved)
+            to_a = for_a and self._gradient_of_a(*for_a, offs, alpha)
+            to_b = for_b and self._summed_product(*for_b, self._b, offs, alpha)
+        if wanted[2]:
+            to_c = self.gradient_of_c(self._inside_groups(grad, offs), beta)
+        if wanted[3]:
+            to_bias = self.gradient_of_bias(grad, offs)
+        return to_a, to_b, to_c, to_bias
+
+    def factors(self, grad: torch.Tensor, saved: Fields) -> tuple[Fields | None, Fields | None]:
+        """(x, y) with a's gradient `x @ y`, and (x, y) with b's gradient `x.mT @ y`; None where it is not wanted."""
+        a, b, scale_a, scale_b, offs = saved
+        dtype, transposed = self._a.dtype, self.options.transposed
+        weight = b if b is None or transposed else b.mT
+        for_a = for_b = grad
+        if not self._plain or grad.dtype != dtype:
+            cut_a, cut_weight, cut_result = _CUTS[self._grouping]
+            if b is not None:
+                weight = _scaled(*self._unpacked(weight, scale_b), offs, cut_weight, dtype)
+                for_a = _scaled(grad, scale_a, offs, cut_result, dtype)
+            if a is not None:
+                a = _scaled(a, scale_a, offs, cut_a, dtype)
+                for_b = _scaled(grad, scale_b, offs, cut_result, dtype)
+        return None if b is None else (for_a, weight), None if a is None else (for_b, a) if transposed else (a, for_b)
+
+    def gradient_of_c(self, grad: torch.Tensor, beta: float) -> torch.Tensor:
+        total = _sum_to(grad, self._c)
+        return total if beta == 1 else torch.zeros_like(total) if beta == 0 else total * beta
+
+    def gradient_of_bias(self, grad: torch.Tensor, offs: torch.Tensor | None = None) -> torch.Tensor:
+        if self._grouping is Grouping.ROWS:  # each group's rows, summed by a product with ones
+            tensors = (grad.new_ones(1, grad.shape[0]), grad, None, None, None, None, offs)
+            wide = torch.promote_types(grad.dtype, torch.float32)
+            grad = self._multiply(tensors, 1.0, 1.0, Options(out_dtype=wide, precision="ieee"))
+        elif offs is not None and self._grouping is Grouping.COLUMNS:
+            own = _group_of(grad.shape[1], offs) == torch.arange(offs.shape[0], device=offs.device).view(-1, 1, 1)
+            grad = torch.where(own, grad.sum(0, dtype=torch.promote_types(grad.dtype, torch.float32)), 0)
+        return _sum_to(grad, self._bias)
+
+    def _unpacked(self, weight: torch.Tensor, scale: torch.Tensor | None) -> Fields:
+        """An N x K weight as numbers, and scales that broadcast against it."""
+        if scale is not None:
+            group = scale_group_of(scale, self.options.packed_k)
+            scale = torch.atleast_2d(scale).mT
+            if group:
+                scale = scale.repeat_interleave(group, -1)[..., : self.options.packed_k]
+        if self.options.b_packing:
+            weight = unpack(Packed(weight, ElementKind(self.options.b_packing), -1, self.options.packed_k))
+        return weight if weight.dtype.itemsize > 1 else weight.to(self._a.dtype), scale
+
+    def _inside_groups(self, grad: torch.Tensor, offs: torch.Tensor | None) -> torch.Tensor:
+        cut = _CUTS[self._grouping][2]
+        if offs is None or cut is None:
+            return grad
+        inside = _group_of(grad.shape[cut], offs) < offs.shape[0]
+        return torch.where(inside[:, None] if cut == -2 else inside, grad, 0)
+
+    def _gradient_of_a(self, x: torch.Tensor, y: torch.Tensor, offs: torch.Tensor | None, alpha: float) -> torch.Tensor:
+        if self._a.column_major or (offs is None and x.shape[:-2] != self._a.shape[:-2]):
+            return self._summed_product(x.mT, y, self._a, offs, alpha)
+        return self._multiply((x, y, None, None, None, None, offs), alpha, 1.0, self._backward_options)
+
+    def _summed_product(
+        self, x: torch.Tensor, y: torch.Tensor, form: Form, offs: torch.Tensor | None, alpha: float
+    ) -> torch.Tensor:
+        """`x.mT @ y`. Batches that `form` lacks join the inner dimension, and so are summed by the same launch."""
+        if form.column_major:
+            x, y = y, x
+        if offs is None and len(form.shape) == 2:
+            x, y = x.flatten(0, -2), y.flatten(0, -2)
+        elif offs is None:
+            x, y = _join_broadcast_batches(x, y, form.shape[:-2])
+        product = self._multiply((x.mT, y, None, None, None, None, offs), alpha, 1.0, self._backward_options)
+        product = product.mT if form.column_major else product
+        return product if product.dim() == len(form.shape) else product.view(form.shape)
+
+
+def _activation(options: Options) -> Activation:
+    return ACTIVATIONS[ACTIVATION_NAMED[options.activation]] if options.activation else _IDENTITY
+
+
+def activate(x: torch.Tensor, options: Options) -> torch.Tensor:
+    """The result for a preactivation, in torch's operators."""
+    if not options.gated:
+        return _activation(options).forward(x)
+    gate, up = halves(x)
+    return _activation(options).forward(gate) * up
+
+
+def _join_broadcast_batches(x: torch.Tensor, y: torch.Tensor, kept: Shape) -> tuple[torch.Tensor, torch.Tensor]:
+    rank = max(x.dim(), y.dim()) - 2
+    kept = (1,) * (rank - len(kept)) + kept
+    summed = [dim for dim in range(rank) if kept[dim] == 1]
+    order = [dim for dim in range(rank) if dim not in summed] + summed + [rank, rank + 1]
+
+    def join(tensor: torch.Tensor) -> torch.Tensor:
+        tensor = tensor[(None,) * (rank + 2 - tensor.dim())]
+        return tensor.permute(order).flatten(rank - len(summed), -2)
+
+    return join(x), join(y)
+
+
+def _sum_to(grad: torch.Tensor, form: Form) -> torch.Tensor:
+    extra = grad.dim() - len(form.shape)
+    dims = [dim for dim in range(grad.dim()) if dim < extra or form.shape[dim - extra] == 1]
+    if dims:
+        grad = grad.sum(dims, dtype=form.dtype if form.dtype.itemsize > grad.dtype.itemsize else None)
+    return grad if grad.dim() == len(form.shape) else grad.reshape(form.shape)
+
+
+def _group_of(size: int, offs: torch.Tensor) -> torch.Tensor:
+    """The group of each index; the number of groups for those past the last offset."""
+    return torch.bucketize(torch.arange(size, dtype=offs.dtype, device=offs.device), offs, right=True)
+
+
+def _scaled(
+    x: torch.Tensor, scale: torch.Tensor | None, offs: torch.Tensor | None, cut: int | None, dtype: torch.dtype
+) -> torch.Tensor:
+    if scale is None:
+        return x.to(dtype)
+    if offs is not None and cut is not None and scale.dim() == 3:  # each row or column takes its own group's scale
+        index = _group_of(x.shape[cut], offs).clamp(max=scale.shape[0] - 1)
+        scale = scale.take_along_dim(index.view((1, -1, 1) if cut == -2 else (1, 1, -1)), 0)[0]
+    return (x * scale).to(dtype)

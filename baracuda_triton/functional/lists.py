@@ -1,0 +1,150 @@
+"""Lists of matrices of any sizes: an operator of their own, with the gradients of `gemm` group by group."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..packing import Packed
+from ..vocabulary.errors import BaracudaError, InvalidProblemError, NotSupportedError
+from .arguments import Fields, Operands, Options, check_tensor, checked_options, real_number, with_precision
+from .conversion import autocast, unwrap
+from .gradients import Gradients, check_differentiable, refuse_gradient
+from .operators import OPTIONS, below_autograd, is_recorded, plain, register
+from .routing import multiply
+from .signature import Signature, check_device, check_out, signature_of
+from .tables import run_table
+
+_NAMES = Operands._fields[:6]
+_SINGLE_RANK = {"c": 2, "bias": 1, "scale_a": 2, "scale_b": 1}  # a tensor of higher rank has a group dimension
+
+
+def multiply_lists(given: Fields, alpha: float, beta: float, fields: Fields, out: Any) -> list[Tensor]:
+    """`given` is a, b, c, bias and the scales."""
+    a, b = given[:2]
+    if not (isinstance(a, (list, tuple)) and isinstance(b, (list, tuple))):
+        raise InvalidProblemError(
+            f"a is a {type(a).__name__} and b a {type(b).__name__}; both must be lists, or neither"
+        )
+    if any(isinstance(x, Packed) for x in (*a, *b)):
+        raise NotSupportedError("packed operands in lists are not supported; stack them, and use offs")
+    alpha, beta, options = real_number("alpha", alpha), real_number("beta", beta), checked_options(fields)
+    columns = [_one_each(name, value, len(a)) for name, value in zip(_NAMES, given, strict=True)]
+    outs = _one_each("out", out, len(a)) if out is not None else []
+    if not a:
+        return []
+    groups = []
+    for tensors in zip(*columns, strict=True):
+        operands, factor, _ = unwrap((*tensors, None), alpha, options, "")
+        groups.append(operands if outs else autocast(operands))
+    if outs and torch.is_grad_enabled() and any(x is not None and x.requires_grad for g in (*groups, outs) for x in g):
+        refuse_gradient("through out=")
+    results = _call(groups, factor, beta, options)
+    for target, result in zip(outs, results, strict=False):
+        check_out(target, result.shape, result.dtype, result.device)
+    return [target.copy_(result) for target, result in zip(outs, results, strict=False)] or results
+
+
+def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:
+    if isinstance(value, Tensor) and value.dim() > _SINGLE_RANK.get(name, 0):
+        value = value.unbind() if value.shape[0] != 1 else value[0]
+    elif name == "scale_a" and isinstance(value, Tensor) and value.dim() == 1 and value.shape[0] != 1:
+        value = value.unbind()
+    if not isinstance(value, (list, tuple)):
+        return [value] * count
+    if len(value) != count:
+        raise InvalidProblemError(f"a has {count} groups but {name} has {len(value)}")
+    for index, x in enumerate(value):
+        check_tensor(f"{name}[{index}]", x)
+    return value
+
+
+def _call(groups: Sequence[Fields], alpha: float, beta: float, options: Options) -> list[Tensor]:
+    columns = [[x for x in column if x is not None] for column in zip(*groups, strict=True)]
+    return list(torch.ops.baracuda_triton.gemm_list.default(*columns[:6], *options[1:], alpha, beta))
+
+
+def _checked(arguments: Fields) -> tuple[list[Operands], list[Signature], Options]:
+    """The operator's arguments as groups. An empty list stands for an absent operand."""
+    count = len(arguments[0])
+    options = checked_options((False, *arguments[6:-2]))
+    columns = [_one_each(name, x or None, count) for name, x in zip(_NAMES, arguments, strict=False)]
+    groups, signatures = [Operands(*tensors) for tensors in zip(*columns, strict=True)], []
+    for index, operands in enumerate(groups):
+        try:
+            _check_like(operands, groups[0])
+            signatures.append(signature_of(operands, *arguments[-2:], with_precision(options)))
+        except BaracudaError as error:
+            raise type(error)(f"group {index}: {error}") from None
+    return groups, signatures, options
+
+
+def _check_like(operands: Operands, first: Operands) -> None:
+    if operands.a.dim() != 2 or operands.b.dim() != 2:
+        shapes = f"a has shape {tuple(operands.a.shape)} and b has shape {tuple(operands.b.shape)}"
+        raise InvalidProblemError(f"{shapes}; both must be 2D")
+    check_device("this group's a", operands.a, first.a.device)
+    for name, x, like in zip(_NAMES, operands, first, strict=False):
+        if x is not None and x.dtype != like.dtype:
+            raise InvalidProblemError(f"{name} is {x.dtype} but group 0's is {like.dtype}; they must be of one type")
+
+
+def _fake(*arguments: Any) -> list[Tensor]:
+    groups, signatures, _ = _checked(arguments)
+    return [group.a.new_empty(one.shape, dtype=one.dtype) for group, one in zip(groups, signatures, strict=True)]
+
+
+def _real(*arguments: Any) -> list[Tensor]:
+    groups, signatures, options = _checked((*(list(map(plain, x)) for x in arguments[:6]), *arguments[6:]))
+    return run_table(groups, signatures, *arguments[-2:], options)
+
+
+def _autograd(*arguments: Any) -> list[Tensor]:
+    if not is_recorded(tuple(x for column in arguments[:6] for x in column)):
+        return below_autograd(torch.ops.baracuda_triton.gemm_list.default, arguments)
+    groups, signatures, options = _checked(arguments)
+    for operands, signature in zip(groups, signatures, strict=True):
+        check_differentiable(operands, signature.dtype)
+    return list(ListProduct.apply(options, *arguments[-2:], *(x for operands in groups for x in operands)))
+
+
+def _in_groups(flat: Sequence[Any]) -> list[Any]:
+    size = len(Operands._fields)
+    return [flat[start : start + size] for start in range(0, len(flat), size)]
+
+
+class ListProduct(torch.autograd.Function):
+    """A table has no place for a second result, so the backward pass computes the preactivations again."""
+
+    @staticmethod
+    def forward(ctx: Any, options: Options, alpha: float, beta: float, *tensors: Tensor | None) -> Fields:
+        ctx.save_for_backward(*tensors)
+        ctx.recipe = options, alpha, beta
+        return tuple(below_autograd(_call, (_in_groups(tensors), alpha, beta, options)))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Fields:
+        options, alpha, beta = ctx.recipe
+        groups = [Operands(*tensors) for tensors in _in_groups(ctx.saved_tensors)]
+        needs = [any(column) for column in zip(*_in_groups(ctx.needs_input_grad[3:]), strict=True)]
+        rules = [Gradients(operands, options, multiply) for operands in groups]
+        if options.nonlinear:
+            inputs = _call(groups, alpha, beta, options._replace(activation=None, gated=False))
+            grads = tuple(map(functools.partial(Gradients.through_activation, in_place=False), rules, grads, inputs))
+        each = list(zip(rules, grads, groups, strict=True))
+        for_a, for_b = zip(*(rule.factors(grad, rule.to_save(x, needs)) for rule, grad, x in each), strict=True)
+        absent, linear = [None] * len(groups), Options(precision=options.precision)
+        columns = (
+            _call([Operands(*pair) for pair in for_a], alpha, 1.0, linear) if needs[0] else absent,
+            _call([Operands(x.mT, y) for x, y in for_b], alpha, 1.0, linear) if needs[1] else absent,
+            [rule.gradient_of_c(grad, beta) for rule, grad, _ in each] if needs[2] else absent,
+            [rule.gradient_of_bias(grad) for rule, grad, _ in each] if needs[3] else absent,
+        )
+        return None, None, None, *(x for group in zip(*columns, absent, absent, absent, strict=True) for x in group)
+
+
+register(
+    "gemm_list", f"({', '.join('Tensor[] ' + name for name in _NAMES)}, {OPTIONS}) -> Tensor[]", _real, _fake, _autograd
+)

@@ -1,0 +1,100 @@
+"""`torch.ops.baracuda_triton`: what compilers, modes and tensor subclasses see of a product."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from ..vocabulary.errors import InvalidProblemError, NotSupportedError
+from .arguments import Fields, Operands, Options, checked_options
+from .calls import PLAIN_TYPES, find_call
+from .gradients import Gradients, check_differentiable
+from .routing import Product, multiply
+from .signature import Signature, signature_of
+
+# DTensor tells calls apart by their arguments from the first integer on, so `packed_k` comes before the other options.
+OPTIONS = (
+    "int packed_k, str? a_packing, str? b_packing, str? activation, bool gated, ScalarType? out_dtype, "
+    "str? precision, bool batch_invariant, float alpha, float beta"
+)
+_TENSORS = "Tensor a, Tensor b, Tensor? c, Tensor? bias, Tensor? scale_a, Tensor? scale_b, Tensor? offs"
+
+library = torch.library.Library("baracuda_triton", "DEF")
+
+
+def split_arguments(arguments: Fields) -> tuple[Operands, float, float, Options]:
+    return Operands(*arguments[:7]), arguments[-2], arguments[-1], Options(False, *arguments[7:-2])
+
+
+def signature_of_arguments(arguments: Fields) -> Signature:
+    operands, alpha, beta, options = split_arguments(arguments)
+    return signature_of(operands, alpha, beta, checked_options(options))
+
+
+def register(name: str, schema: str, real: Callable, fake: Callable, autograd: Callable) -> None:
+    """`Library` costs a fifth of `custom_op`'s time a call, and lets the autograd kernel choose its own forward."""
+    # A compiler may choose other strides than eager mode would: the kernels take any, but are fast on these.
+    library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order))
+    library.impl(name, real, "CPU")
+    library.impl(name, real, "CUDA")
+    library.impl(name, autograd, "Autograd")
+    torch.library.register_fake(f"baracuda_triton::{name}", fake, lib=library)
+
+
+def is_recorded(tensors: Fields) -> bool:
+    """Whether autograd must record this call. Raises where it would take a derivative that we cannot give."""
+    present = [x for x in tensors if x is not None]
+    if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in present):
+        raise NotSupportedError("forward-mode differentiation is not supported; use backward()")
+    recorded = torch.is_grad_enabled() and any(x.requires_grad for x in present)
+    if recorded and torch._C._are_functorch_transforms_active():
+        raise NotSupportedError("gradients under torch.func transforms are not supported; use torch.autograd.grad")
+    return recorded
+
+
+def below_autograd(operator: Callable, arguments: Fields, *_: float) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return operator(*arguments)
+
+
+def plain(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    """A subclass that gets as far as a backend's kernel has ordinary memory."""
+    return tensor if tensor is None or type(tensor) in PLAIN_TYPES else tensor.as_subclass(torch.Tensor)
+
+
+def _real(keep: bool, *arguments: Any) -> Any:
+    *tensors, offs = map(plain, arguments[:7])
+    tensors.append(offs if offs is None else offs.contiguous())
+    alpha, beta = arguments[-2:]
+    found = find_call(tuple(tensors), alpha, beta, (False, *arguments[7:-2]), False)
+    if found is None:
+        signature_of_arguments(arguments)
+        raise InvalidProblemError("an operand has elements but no memory; its storage may have been freed")
+    call, addresses = found
+    return (call.run_keeping if keep else call.run)(addresses, alpha, beta)
+
+
+def _fake(keep: bool, *arguments: Any) -> Any:
+    signature = signature_of_arguments(arguments)
+    empty = functools.partial(arguments[0].new_empty, dtype=signature.dtype)
+    return (empty(signature.shape), empty(signature.wide_shape)) if keep else empty(signature.shape)
+
+
+def _autograd(keep: bool, *arguments: Any) -> Any:
+    ops = torch.ops.baracuda_triton
+    if not is_recorded(arguments[:7]):
+        return below_autograd(ops.gemm_and_preactivation.default if keep else ops.gemm.default, arguments)
+    operands, alpha, beta, options = split_arguments(arguments)
+    check_differentiable(operands, signature_of_arguments(arguments).dtype)
+    gradients = Gradients(operands, options, multiply)
+    both = keep or gradients.needs_preactivation
+    run = functools.partial(below_autograd, ops.gemm_and_preactivation.default if both else ops.gemm.default)
+    results = Product.apply(*operands, alpha, beta, gradients, run, arguments)
+    return results[0] if both and not keep else results
+
+
+for _name, _results, _keep in (("gemm", "Tensor", False), ("gemm_and_preactivation", "(Tensor, Tensor)", True)):
+    _kernels = (functools.partial(kernel, _keep) for kernel in (_real, _fake, _autograd))
+    register(_name, f"({_TENSORS}, {OPTIONS}) -> {_results}", *_kernels)

@@ -1,0 +1,187 @@
+"""What a call means: its sizes and types, checked. It reads no strides or data, so it serves fake tensors too."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from ..problem import Grouping, arithmetic_for
+from ..problem.checks import SCALE_GROUPS, check_output_type
+from ..vocabulary.errors import InvalidProblemError, NotSupportedError
+from ..vocabulary.kinds import ElementKind
+from .arguments import Operands, Options
+
+Shape = tuple[int, ...]
+
+_KIND_OF = {kind.dtype: kind for kind in ElementKind if kind.packing == 1} | {torch.float32: ElementKind.F32_STRICT}
+_GROUPING_OF_RANKS = {(2, 3): Grouping.ROWS, (3, 2): Grouping.COLUMNS, (2, 2): Grouping.DEPTH}
+
+
+class Signature(NamedTuple):
+    a_kind: ElementKind
+    b_kind: ElementKind
+    grouping: Grouping
+    batch: Shape  # the broadcast batch dimensions, or the number of groups
+    m: int
+    n: int
+    k: int
+    scale_group: int
+    bare: bool
+    dtype: torch.dtype
+    wide_shape: Shape  # of the result before gating
+    shape: Shape
+
+
+def signature_of(operands: Operands, alpha: float, beta: float, options: Options) -> Signature:
+    a, b = operands.a, operands.b
+    for name, tensor in zip(Operands._fields, operands, strict=True):
+        check_device(name, tensor, a.device)
+    a_kind, b_kind = _kinds(a, b, options)
+    m, n, k = _sizes(a, b, a_kind, b_kind, options)
+    grouping = grouping_of(operands)
+    batch = _broadcast_batch(a, b) if grouping is Grouping.NONE else _group_count(operands)
+    stacked = batch if grouping in (Grouping.NONE, Grouping.DEPTH) else ()
+    wide_shape, shape = (*stacked, m, n), (*stacked, m, n // 2 if options.gated else n)
+
+    scale_group = scale_group_of(operands.scale_b, k) if b_kind.packing == 2 else 0
+    _check_broadcast("c", operands.c, wide_shape)
+    _check_broadcast("bias", operands.bias, wide_shape if grouping is Grouping.NONE else (*batch, 1, n))
+    _check_broadcast("scale_a", operands.scale_a, (*batch, m, 1))
+    _check_broadcast("scale_b", operands.scale_b, (*batch, -(-k // scale_group) if scale_group else 1, n))
+
+    terms = (None if beta == 0 else operands.c, operands.bias, operands.scale_a, operands.scale_b)
+    has_epilogue = alpha != 1 or options.nonlinear or any(term is not None for term in terms)
+    dtype = _result_type(a_kind, b_kind, has_epilogue, options.out_dtype)
+    _check_term_types(operands, dtype)
+    bare = dtype == torch.int32 and not has_epilogue
+    return Signature(a_kind, b_kind, grouping, batch, m, n, k, scale_group, bare, dtype, wide_shape, shape)
+
+
+def grouping_of(operands: Operands) -> Grouping:
+    if operands.offs is None:
+        return Grouping.NONE
+    ranks = operands.a.dim(), operands.b.dim()
+    if ranks not in _GROUPING_OF_RANKS:
+        raise InvalidProblemError(f"{_both(operands.a, operands.b)}; with offs, one must be 2D and the other 2D or 3D")
+    return _GROUPING_OF_RANKS[ranks]
+
+
+def check_device(name: str, tensor: torch.Tensor | None, device: torch.device) -> None:
+    if tensor is not None and tensor.device != device:
+        raise InvalidProblemError(f"a is on {device} but {name} is on {tensor.device}; they must share a device")
+
+
+def check_out(out: torch.Tensor, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
+    check_device("out", out, device)
+    if tuple(out.shape) != tuple(shape):
+        raise InvalidProblemError(f"out has shape {tuple(out.shape)} but the result has shape {tuple(shape)}")
+    if out.dtype != dtype:
+        raise InvalidProblemError(f"out is {out.dtype} but the result is {dtype}; out_dtype chooses another type")
+
+
+def _both(a: torch.Tensor, b: torch.Tensor) -> str:
+    return f"a has shape {tuple(a.shape)} and b has shape {tuple(b.shape)}"
+
+
+def _kinds(a: torch.Tensor, b: torch.Tensor, options: Options) -> tuple[ElementKind, ElementKind]:
+    kinds = []
+    for tensor, packing in ((a, options.a_packing), (b, options.b_packing)):
+        kind = ElementKind(packing) if packing else _KIND_OF.get(tensor.dtype)
+        if kind is None or kind.dtype != tensor.dtype:
+            served = ", ".join(map(str, _KIND_OF))
+            raise NotSupportedError(f"a product of {a.dtype} by {b.dtype} is not supported; operands may be {served}")
+        kinds.append(ElementKind.F32 if kind is ElementKind.F32_STRICT and options.precision == "tf32" else kind)
+    try:
+        arithmetic_for(*kinds)
+    except NotSupportedError as error:
+        raise NotSupportedError(f"a is {a.dtype} and b is {b.dtype}: {error}") from None
+    return kinds[0], kinds[1]
+
+
+def _sizes(
+    a: torch.Tensor, b: torch.Tensor, a_kind: ElementKind, b_kind: ElementKind, options: Options
+) -> tuple[int, int, int]:
+    if a.dim() < 2 or b.dim() < 2:
+        raise InvalidProblemError(f"{_both(a, b)}; each must be a matrix or a batch of matrices")
+    k = options.packed_k if options.a_packing or options.b_packing else a.shape[-1]
+    if a.shape[-1] != -(-k // a_kind.packing) or b.shape[-2] != -(-k // b_kind.packing):
+        raise InvalidProblemError(f"{_both(a, b)}; a's {a.shape[-1]} columns must match b's {b.shape[-2]} rows")
+    if options.gated and b.shape[-1] % 2:
+        raise InvalidProblemError(f"gated=True needs an even N, as [gate | up]; b has shape {tuple(b.shape)}")
+    return a.shape[-2], b.shape[-1], k
+
+
+def _is_one(size: int) -> bool:
+    """Asked first, so that a size that depends on data is only ever compared with itself."""
+    return isinstance(size, int) and size == 1
+
+
+def _broadcast_batch(a: torch.Tensor, b: torch.Tensor) -> Shape:
+    # `torch.broadcast_shapes` would import sympy, which takes longer than the rest of a first call.
+    rank = max(a.dim(), b.dim())
+    left, right = ((1,) * (rank - x.dim()) + tuple(x.shape[:-2]) for x in (a, b))
+    batch = []
+    for first, second in zip(left, right, strict=True):
+        if _is_one(first) or _is_one(second):
+            batch.append(first * second)
+        elif first == second or second == 1:
+            batch.append(first)
+        elif first == 1:
+            batch.append(second)
+        else:
+            raise InvalidProblemError(f"{_both(a, b)}; their batch dimensions do not broadcast")
+    return tuple(batch)
+
+
+def _group_count(operands: Operands) -> Shape:
+    offs = operands.offs
+    assert offs is not None
+    if offs.dim() != 1 or offs.dtype != torch.int32:
+        raise InvalidProblemError(f"offs is {offs.dtype} of shape {tuple(offs.shape)}; it must be 1D and torch.int32")
+    for name, tensor in (("a", operands.a), ("b", operands.b)):
+        if tensor.dim() == 3 and tensor.shape[0] != offs.shape[0]:
+            raise InvalidProblemError(f"offs has {offs.shape[0]} groups but {name} has shape {tuple(tensor.shape)}")
+    return (offs.shape[0],)
+
+
+def scale_group_of(scale_b: torch.Tensor | None, k: int) -> int:
+    if scale_b is None or scale_b.dim() < 2 or scale_b.shape[-2] == 1:
+        return 0
+    for group in SCALE_GROUPS:
+        if -(-k // group) == scale_b.shape[-2]:
+            return group
+    raise NotSupportedError(
+        f"scale_b of shape {tuple(scale_b.shape)} is not supported with K = {k}: "
+        f"it must have one row, or K / g rows for a g in {SCALE_GROUPS}"
+    )
+
+
+def _check_broadcast(name: str, tensor: torch.Tensor | None, shape: Shape) -> None:
+    if tensor is None:
+        return
+    pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
+    if tensor.dim() > len(shape) or not all(_is_one(have) or have == want or have == 1 for have, want in pairs):
+        raise InvalidProblemError(f"{name} has shape {tuple(tensor.shape)}; it must broadcast to {shape}")
+
+
+def _result_type(a: ElementKind, b: ElementKind, has_epilogue: bool, asked: torch.dtype | None) -> torch.dtype:
+    outputs = arithmetic_for(a, b).outputs
+    if a is ElementKind.BIN and has_epilogue:
+        raise NotSupportedError("an epilogue on a 1-bit product is not supported: its result is a bare int32 count")
+    if asked is None and has_epilogue and outputs[0] == torch.int32:
+        raise InvalidProblemError(f"an integer product with an epilogue must name its out_dtype: one of {outputs}")
+    check_output_type(a, b, asked or outputs[0])
+    return asked or outputs[0]
+
+
+def _check_term_types(operands: Operands, result: torch.dtype) -> None:
+    """The epilogue could convert anything, but a type that is foreign to the product is more likely a mistake."""
+    dtype = operands.a.dtype
+    served = [dtype, result, torch.float32]
+    if dtype.itemsize == 1:
+        served += [torch.float16, torch.bfloat16] + [torch.int32] * (not dtype.is_floating_point)
+    for name in ("c", "bias", "scale_a", "scale_b"):
+        tensor = getattr(operands, name)
+        if tensor is not None and tensor.dtype not in served:
+            choices = ", ".join(map(str, dict.fromkeys(served)))
+            raise InvalidProblemError(f"{name} is {tensor.dtype} but a is {dtype}; {name} must be one of {choices}")
