@@ -1,6 +1,7 @@
 """Fast, exactly specified matrix products for PyTorch, written in Triton."""
 
 from . import catalogue, reference
+from .functional import gemm, gemv, grouped_gemm, linear
 from .packing import Packed, pack, unpack
 from .plans import GemmDescriptor, GemmPlan, Group, GroupedGemmPlan, PreparedGroups
 from .vocabulary.errors import (
@@ -57,6 +58,10 @@ __all__ = [
     "Workspace",
     "WorkspaceError",
     "catalogue",
+    "gemm",
+    "gemv",
+    "grouped_gemm",
+    "linear",
     "pack",
     "reference",
     "unpack",

@@ -25,9 +25,7 @@ def multiply_lists(given: Fields, alpha: float, beta: float, fields: Fields, out
     """`given` is a, b, c, bias and the scales."""
     a, b = given[:2]
     if not (isinstance(a, (list, tuple)) and isinstance(b, (list, tuple))):
-        raise InvalidProblemError(
-            f"a is a {type(a).__name__} and b a {type(b).__name__}; both must be lists, or neither"
-        )
+        raise InvalidProblemError(f"a is a {type(a).__name__} and b a {type(b).__name__}; both must be lists")
     if any(isinstance(x, Packed) for x in (*a, *b)):
         raise NotSupportedError("packed operands in lists are not supported; stack them, and use offs")
     alpha, beta, options = real_number("alpha", alpha), real_number("beta", beta), checked_options(fields)
@@ -145,6 +143,5 @@ class ListProduct(torch.autograd.Function):
         return None, None, None, *(x for group in zip(*columns, absent, absent, absent, strict=True) for x in group)
 
 
-register(
-    "gemm_list", f"({', '.join('Tensor[] ' + name for name in _NAMES)}, {OPTIONS}) -> Tensor[]", _real, _fake, _autograd
-)
+_LISTS = ", ".join(f"Tensor[] {name}" for name in _NAMES)
+register("gemm_list", f"({_LISTS}, {OPTIONS}) -> Tensor[]", _real, _fake, _autograd)

@@ -1,5 +1,6 @@
 """One launch for separate matrices, whose addresses and sizes go to the device in a table."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -48,7 +49,9 @@ def run_table(
         matrices["c"] = [x.c.expand(m, n) for x, (m, n, _) in zip(groups, sizes.tolist(), strict=True)]
     operands, table = {}, np.zeros((2, len(_MATRICES), len(groups)), np.int64)
     for row, name in enumerate(matrices):
-        matrices[name], operands[name], table[0, row], table[1, row] = _in_one_layout(name, matrices[name])
+        matrices[name], operands[name], table[0, row], table[1, row] = _in_one_layout(
+            name, matrices[name], options.gated
+        )
     vectors = {}
     for name, lengths in (("bias", sizes[:, 1]), ("scale_a", sizes[:, 0]), ("scale_b", sizes[:, 1])):
         if getattr(first, name) is not None:
@@ -72,7 +75,9 @@ def _rounded_up(size: float) -> int:
     return min(1 << max(int(size) - 1, 1).bit_length(), SIZE_LIMIT // 2)
 
 
-def _in_one_layout(name: str, matrices: list[Tensor]) -> tuple[list[Tensor], Operand, list[int], list[int]]:
+def _in_one_layout(
+    name: str, matrices: list[Tensor], gated: bool
+) -> tuple[list[Tensor], Operand, list[int], list[int]]:
     """The matrices with their rows, or all with their columns, contiguous; their addresses; their leading dimensions.
 
     One kernel reads one layout, so those that differ from the rest are copied.
@@ -87,14 +92,13 @@ def _in_one_layout(name: str, matrices: list[Tensor]) -> tuple[list[Tensor], Ope
     addresses = [x.data_ptr() for x in lines]
     if any(x.numel() and not address for x, address in zip(lines, addresses, strict=True)):
         raise InvalidProblemError(f"{name} has elements but no memory; its storage may have been freed")
-    leading = [x.stride(0) if x.shape[0] > 1 else x.shape[1] for x in lines]
-    lengths = [x.shape[1] for x in lines]
+    leading = [x.stride(0) if x.shape[0] > 1 and x.numel() else x.shape[1] for x in lines]
+    halved = gated and name in ("b", "c") and not by_columns  # the up half must start on a boundary too
+    lengths = [x.shape[1] // (2 if halved else 1) for x in lines]
     dtype = lines[0].dtype
-    aligned = not any(x % ALIGNMENT for x in addresses) and not any(
-        x * dtype.itemsize % ALIGNMENT for x in leading + lengths
-    )
-    # A descriptor of Hopper's can describe neither repeated rows nor an empty matrix.
-    aligned = aligned and (name == "c" or all(x.numel() and ld for x, ld in zip(lines, leading, strict=True)))
+    aligned = math.gcd(*addresses, math.gcd(*leading, *lengths) * dtype.itemsize) % ALIGNMENT == 0
+    # Aligned operands may be read through TMA, which cannot repeat a row.
+    aligned &= name == "c" or all(step or not x.numel() for x, step in zip(lines, leading, strict=True))
     strides = (1, _ANY_LEADING) if by_columns else (_ANY_LEADING, 1)
     return lines, Operand(dtype, *strides, aligned=aligned), addresses, leading
 
