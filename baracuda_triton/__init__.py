@@ -4,6 +4,11 @@ from . import catalogue, reference
 from .functional import gemm, gemv, grouped_gemm, linear
 from .packing import Packed, pack, unpack
 from .plans import GemmDescriptor, GemmPlan, Group, GroupedGemmPlan, PreparedGroups
+from .tuning.report import TuningReport
+from .tuning.shapes import Shape
+from .tuning.sources import record_shapes
+from .tuning.tuner import tune
+from .tuning.warming import warm_up
 from .vocabulary.errors import (
     BaracudaError,
     InternalError,
@@ -53,7 +58,9 @@ __all__ = [
     "PlanPreference",
     "PrecisionGuarantee",
     "PreparedGroups",
+    "Shape",
     "Status",
+    "TuningReport",
     "VectorRef",
     "Workspace",
     "WorkspaceError",
@@ -63,6 +70,9 @@ __all__ = [
     "grouped_gemm",
     "linear",
     "pack",
+    "record_shapes",
     "reference",
+    "tune",
     "unpack",
+    "warm_up",
 ]
