@@ -30,7 +30,7 @@ def read_shapes(path: str | os.PathLike[str]) -> list[Shape]:
         header = _header(path, next(rows))
         for row in rows:
             cells = [cell.strip() for cell in row]
-            if any(cells) and not cells[0].startswith("#") and list(map(_column, cells)) != header:
+            if any(cells) and not cells[0].startswith("# ") and list(map(_column, cells)) != header:
                 shapes.append(_shape(header, cells, delimiter))
     except (BaracudaError, csv.Error) as error:
         raise InvalidProblemError(f"{path}, line {start + rows.line_num}: {error}") from None

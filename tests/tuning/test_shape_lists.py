@@ -62,6 +62,7 @@ def test_other_columns_are_named_and_ignored(path):
         ("m,n,k\n1,4.10E+03,8\n", "n is '4.10E\\+03', which is not a whole number"),
         ("m,n,k\n1,2,0.500\n", "k is '0.500'"),
         ("m,n,k\n0,2,3\n", "line 2: m is 0"),
+        ("m,n,k\n#N/A,2,3\n", "line 2: m is '#N/A'"),
         ("m,n,k,bias\n1,2,3,maybe\n", "bias is 'maybe'"),
         ("m,n,k,dtype\n1,2,3,f8\n", "line 2: dtype is 'f8'"),
         ('m,n,k\n1,2,"3\n', "line 2: unexpected end"),

@@ -1,4 +1,5 @@
 import argparse
+import functools
 
 import numpy as np
 import pytest
@@ -56,9 +57,11 @@ def test_a_bad_shape_names_its_fault(fields, words):
         Shape(**{"m": 8, "n": 16, "k": 32} | fields)
 
 
-def test_f32_follows_torchs_switch_unless_told(monkeypatch):
+def test_f32_follows_torchs_switch_unless_told(request):
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(functools.partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
     assert Shape(8, 8, 8, dtype="f32").problem(HOST).a_kind is ElementKind.F32_STRICT
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    matmul.fp32_precision = "tf32"
     assert Shape(8, 8, 8, dtype="f32").problem(HOST).a_kind is ElementKind.F32
     assert Shape(8, 8, 8, dtype="f32", precision="ieee").problem(HOST).a_kind is ElementKind.F32_STRICT
 
@@ -70,7 +73,8 @@ CALLS = {
         zeros(2, 3, 32), zeros(16, 32), zeros(16), activation="gelu"
     ),
     Shape(1, 16, 32): lambda: bt.linear(zeros(32), zeros(16, 32)),
-    Shape(8, 1, 32): lambda: bt.gemv(zeros(8, 32), zeros(32)),
+    Shape(1, 8, 32): lambda: bt.gemv(zeros(8, 32), zeros(32)),
+    Shape(8, 1, 32): lambda: bt.gemm(zeros(8, 32), zeros(32, 1)),
     Shape(8, 16, 32, layout="rrr"): lambda: bt.gemm(zeros(8, 40)[:, 1:33], zeros(32, 16), zeros(8, 16)),
     Shape(8, 16, 32, layout="crr", batch=3): lambda: bt.gemm(zeros(3, 32, 8).mT, zeros(3, 32, 16)),
     Shape(8, 32, 32, activation="silu", gated=True): lambda: bt.linear(

@@ -33,7 +33,7 @@ def timer(monkeypatch):
             raise last
         for calls in contenders.values():
             calls[-1]()
-        return dict.fromkeys(contenders, Timing(10, 0)) | {list(contenders)[-1]: last}
+        return dict.fromkeys(contenders, Timing(10.0, 0)) | {list(contenders)[-1]: last}
 
     timer = types.SimpleNamespace(script=[], timed=[])
     monkeypatch.setattr(measure, "time_interleaved", time_interleaved)
@@ -51,7 +51,7 @@ def saved():
 
 def test_a_clear_winner_is_confirmed_saved_and_used_at_once(timer):
     assert plan_for(PROBLEM).config == DEFAULT
-    timer.script = [Timing(4, 0.1), Timing(5, 0.1)]
+    timer.script = [Timing(4, 0.1), Timing(5.0, 0.1)]
     report = tune()
     assert timer.timed == [[DEFAULT, SECOND, THIRD], [DEFAULT, THIRD]]
     assert saved() == {table_key(PROBLEM): THIRD}

@@ -11,8 +11,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import baracuda_triton as bt
-from baracuda_triton.planning import forget_plans, plan_for
-from baracuda_triton.problem import HOST, Device
+from baracuda_triton.cli import main
+from baracuda_triton.planning import forget_plans, plan_for, plan_with
+from baracuda_triton.problem import HOST, Device, device_for
+from baracuda_triton.problem.device import KNOWN_GPUS
 from baracuda_triton.selection import Config, ranked_configs
 from baracuda_triton.selection.user_tables import (
     FOLDER_VARIABLE,
@@ -33,6 +35,7 @@ PROBLEM = Shape(24, 16, 64).problem(HOST)
 KEY = table_key(PROBLEM)
 CONFIG = Config("pointer", 16, 32, 16, 2, 2, split=2)
 ENTRY = {"config": CONFIG._asdict()}
+SYMBOL = "baracuda_cutlass_gemm_bf16_rcr_sm80"
 GOOD = json.dumps({"format": 1, "entries": {KEY: ENTRY}})
 fuzz = settings(max_examples=40, derandomize=True, suppress_health_check=[HealthCheck.function_scoped_fixture])
 
@@ -71,6 +74,27 @@ def test_a_plan_follows_the_table_and_names_it(path):
     assert str(path) in plan.reason
     assert plan_for(PROBLEM, PlanPreference(batch_invariant=True)).config != CONFIG
     assert plan_for(PROBLEM, PlanPreference(max_workspace_bytes=0)).workspace_bytes == 0
+
+
+def test_explain_names_the_table(folder, capsys):
+    card = KNOWN_GPUS["sm80"]
+    save_entry(table_path(card), card, KEY, ENTRY)
+    assert main(["explain", "24x16x64", "--gpu", "sm80"]) == 0
+    assert f"why: tuned on this GPU, in {table_path(card)}" in capsys.readouterr().out
+
+
+def test_the_catalogue_sizes_its_workspace_for_the_entry_that_it_runs(device):
+    card = device_for(device)
+    save_entry(table_path(card), card, KEY, ENTRY)
+    a, b, d = (torch.ones(size, dtype=torch.bfloat16, device=device) for size in [(24, 80), (16, 72), (24, 32)])
+    size = getattr(bt.catalogue, f"{SYMBOL}_workspace_size")(24, 16, 64)
+    assert size == plan_with(PROBLEM._replace(device=card), CONFIG).workspace_bytes > 0
+    workspace = torch.empty(size, dtype=torch.uint8, device=device)
+    with bt.record_shapes() as recorded:
+        run = getattr(bt.catalogue, f"{SYMBOL}_run")
+        assert run(24, 16, 64, a, 80, b, 72, d, 32, d, 32, 1.0, 1.0, workspace, size, None) == 0
+    assert {plan_for(problem).config for problem in recorded} == {CONFIG}
+    assert (d[:, :16] == 65).all()
 
 
 def test_the_key_ignores_leading_dimensions_alignment_and_c():
