@@ -6,7 +6,8 @@ import triton.language as tl
 from .addressing import pointers, select_matrix
 from .conversions import round_to_tf32, unpack_nibbles, widen
 from .parameters import S4, U4, Extent, Matrix
-from .schedule import await_previous_kernel, first_cursor, locate
+from .dependent_launch import await_previous_kernel
+from .schedule import first_cursor, locate
 
 
 @triton.jit
@@ -15,8 +16,8 @@ def pack(source: Matrix, target: Matrix, extent: Extent, plane_stride: tl.tensor
 
     4-bit values become bytes, and fp8 becomes f16 if the target is not fp8. With `plane_stride`, f32 values become three bf16 parts that far apart.
     """
-    await_previous_kernel(spec)
     work, _ = locate(tl.program_id(0), first_cursor(), extent, None, spec)
+    await_previous_kernel(spec)
     packing: tl.constexpr = 2 if source.coding == S4 or source.coding == U4 else 1
     i = tl.arange(0, spec.tile_m)[:, None]
     j = tl.arange(0, spec.tile_n // packing)[None, :]

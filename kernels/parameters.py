@@ -24,6 +24,8 @@ class Spec:
     gated: bool = False
     swap: bool = False  # N is the tall side of the instruction
     overlap_launch: bool = False  # programmatic dependent launch
+    prefetch: bool = False
+    experiment: int = 0
     accumulator: str = "fp32"
     tf32: bool = False
     promote: bool = False  # sum each step of K apart, then add it outside the tensor core
@@ -48,6 +50,10 @@ class Spec:
     def tile_width(self) -> int:
         """Columns of D in a tile."""
         return self.tile_n // 2 if self.gated else self.tile_n
+
+    @property
+    def b_packing(self) -> int:
+        return 2 if self.b_coding in (S4.value, U4.value) else 1
 
     @property
     def parts(self) -> int:

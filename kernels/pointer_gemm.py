@@ -8,19 +8,23 @@ from .conversions import clamp_to_int32
 from .epilogue import write_results
 from .parameters import Epilogue, Extent, Matrix
 from .pointer_loop import sum_products, tile_columns
-from .schedule import LANES, await_previous_kernel, count_tiles, first_cursor, locate
+from .dependent_launch import await_previous_kernel, prefetch_operands
+from .schedule import LANES, count_tiles, first_cursor, locate
 
 
 @triton.jit
 def pointer_gemm(a: Matrix, b: Matrix, scales: Matrix, extent: Extent, epilogue: Epilogue, spec: tl.constexpr) -> None:
-    """One tile a block; or, where only the device knows how many tiles there are, as many as fall to it."""
-    await_previous_kernel(spec)
+    """One tile a block; or, for groups, whose sizes only the device knows, as many as fall to it."""
     lanes = tl.arange(0, LANES)
     cursor = first_cursor()
-    if spec.grouping == "none" or spec.grouping == "depth":
+    if spec.grouping == "none":
         work, cursor = locate(tl.program_id(0), cursor, extent, lanes, spec)
+        if spec.prefetch:
+            prefetch_operands(a, b, work, lanes, spec)
+        await_previous_kernel(spec)
         write_results(sum_products(a, b, scales, extent, work, spec), epilogue, work, spec)
     else:
+        await_previous_kernel(spec)
         for tile in tl.range(tl.program_id(0), count_tiles(extent, lanes, spec), tl.num_programs(0)):
             work, cursor = locate(tile, cursor, extent, lanes, spec)
             write_results(sum_products(a, b, scales, extent, work, spec), epilogue, work, spec)
@@ -35,8 +39,8 @@ def finish_sums(
     Given A and B, it computes from them any sum that came out as NaN: that is how split f32 marks values
     that bf16 parts cannot carry.
     """
-    await_previous_kernel(spec)
     work, _ = locate(tl.program_id(0), first_cursor(), extent, None, spec)
+    await_previous_kernel(spec)
     i = tl.arange(0, spec.tile_m)[:, None]
     j, j_inside = tile_columns(work, spec)
     source = pointers(select_matrix(partials, work), work.row, work.col, i, j[None, :])

@@ -98,9 +98,8 @@ def _step(
     j, j_inside = tile_columns(work, spec)
     a_k_axis: tl.constexpr = 1 if by_element or not spec.swap else 0
     b_k_axis: tl.constexpr = 1 if by_element or spec.swap else 0
-    b_packing: tl.constexpr = 2 if spec.b_coding == S4 or spec.b_coding == U4 else 1
     a_tile = _load(inputs.a, work.row, i, i_inside, k, left, last_byte, length, 1, a_k_axis, spec)
-    b_tile = _load(inputs.b, work.col, j, j_inside, k, left, last_byte, length, b_packing, b_k_axis, spec)
+    b_tile = _load(inputs.b, work.col, j, j_inside, k, left, last_byte, length, spec.b_packing, b_k_axis, spec)
     a_tile = _operand(a_tile, spec.a_coding, inputs, spec)
     b_tile = _operand(b_tile, spec.b_coding, inputs, spec)
     tall = b_tile if spec.swap else a_tile

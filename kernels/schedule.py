@@ -2,21 +2,12 @@
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from .addressing import shifted
 from .parameters import Extent, Work
 
 LANES = tl.constexpr(256)  # groups looked at in one step
 BAND = tl.constexpr(2048)  # rows of D that run together, so that they share their operands in L2
-
-
-@triton.jit
-def await_previous_kernel(spec: tl.constexpr) -> None:
-    """With dependent launch a kernel starts early, and may touch no memory before this."""
-    if spec.overlap_launch:
-        gdc_wait()
-        gdc_launch_dependents()
 
 
 @triton.jit

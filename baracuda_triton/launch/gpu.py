@@ -35,7 +35,7 @@ class GpuRunner:
         self._frame = (c_int64 * len(_SLOTS))()
         self._pack = struct.Struct(f"Q{len(SCALAR_SLOTS)}d{len(ADDRESS_SLOTS)}Q").pack_into
         self._constants: list[c_int64] = []
-        self._shifted: list[tuple[c_int64, int, int]] = []  # a cell, and the slot and offset that it is made from
+        self._shifted: list[tuple[c_int64, int, int, int]] = []  # a cell, made from a slot, an offset and a mask
         self._maps: list[tuple[driver.TensorMap, int, int]] = []
         with driver.on_gpu(device.ordinal):
             self._steps = [self._prepare(launch, device) for launch in launches]
@@ -52,8 +52,8 @@ class GpuRunner:
     def _start(self, stream: int, values: tuple[float, ...]) -> None:
         frame = self._frame
         self._pack(frame, 0, *values)
-        for cell, slot, offset in self._shifted:
-            cell.value = frame[slot] + offset
+        for cell, slot, offset, mask in self._shifted:
+            cell.value = frame[slot] + offset & mask
         for tensor_map, slot, offset in self._maps:
             if frame[slot] + offset != tensor_map.address:
                 tensor_map.move_to(frame[slot] + offset)
@@ -78,7 +78,7 @@ class GpuRunner:
                     tensor_map = driver.TensorMap(argument, next(boxes))
                     self._maps.append((tensor_map, _SLOTS.index(place.slot), place.offset))
                     cells += [tensor_map.location, *map(self._constant, argument.shape + argument.strides)]
-        cells += [self._cell(launch.scratch) if launch.scratch else self._constant(0), self._constant(0)]
+        cells += [self._cell(launch.scratch, driver.TENSOR_MAP_BYTES) if launch.scratch else self._constant(0), self._constant(0)]
         config = driver.launch_config(binary, launch.blocks, launch.overlap)
         return config, byref(config), function, (c_void_p * len(cells))(*cells)
 
@@ -87,11 +87,11 @@ class GpuRunner:
         self._constants.append(c_int64(value))
         return addressof(self._constants[-1])
 
-    def _cell(self, place: Place) -> int:
+    def _cell(self, place: Place, alignment: int = 1) -> int:
         slot = _SLOTS.index(place.slot)
-        if not place.offset:
+        if not place.offset and alignment == 1:
             return addressof(self._frame) + slot * ctypes.sizeof(c_int64)
-        self._shifted.append((c_int64(), slot, place.offset))
+        self._shifted.append((c_int64(), slot, place.offset + alignment - 1, -alignment))
         return addressof(self._shifted[-1][0])
 
 

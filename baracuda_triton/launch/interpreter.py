@@ -89,6 +89,7 @@ def interpreting(instruction: Instruction | None) -> Iterator[None]:
         patch(tl, "range", _range)
         patch(builder, "get_bf16", lambda _, value: _cast(None, _scalar(value, np.float32, "fp32").handle, tl.bfloat16), )
         patch(builder, "create_fsub", _subtract)
+        patch(builder, "create_masked_load", functools.partialmethod(_load, builder.create_masked_load))
         patch(builder, "cast_impl", _cast)
         patch(builder, "create_fp_to_fp", _cast)
         patch(builder, "create_dot", functools.partialmethod(_dot, instruction))
@@ -120,6 +121,11 @@ def _cast(builder: Any, source: TensorHandle, target: Any, rounding: Any = None)
         return TensorHandle(_numbers(source).astype(storage), target.scalar)
     bits = torch.from_numpy(_numbers(source).astype(np.float32)).to(dtype).view(getattr(torch, storage.name))
     return TensorHandle(bits.numpy(), target.scalar)
+
+
+def _load(builder: Any, load: Callable[..., TensorHandle], pointers: TensorHandle, mask: TensorHandle, *rest: Any) -> TensorHandle:
+    """A comparison of scalars turns into integers when it is broadcast, which a mask may not be."""
+    return load(builder, pointers, TensorHandle(mask.data.astype(bool), tl.int1), *rest)
 
 
 def _subtract(builder: Any, left: TensorHandle, right: TensorHandle) -> TensorHandle:

@@ -52,7 +52,7 @@ def launch_of(
     device = problem.device
     hopper = device.arch is ArchSku.SM90A
     target = rest.pop("target", problem.device.target)
-    arguments = (*arguments[:-1], replace(arguments[-1], overlap_launch=hopper))
+    arguments = (*arguments[:-1], replace(arguments[-1], overlap_launch=hopper, experiment=EXPERIMENT))
     return Launch(Kernel(function, arguments, warps, stages, device.capability, target, **rest), blocks, hopper)
 
 
@@ -105,6 +105,9 @@ def pointer_spec(product: Product) -> Spec:
         tf32=problem.arithmetic.math is MathPrecision.TF32,
         promote=product.promote,
         native_fp8=problem.device.has_fp8,
+        prefetch=_prefetches(product),
+        a_along_k=a.side.along_k,
+        b_along_k=b.side.along_k,
         a_coding=a_matrix.coding,
         b_coding=b_matrix.coding,
         round_tf32=product.round_tf32,
@@ -128,6 +131,15 @@ def input_arguments(product: Product) -> tuple[Matrix, Matrix]:
     )
 
 
+EXPERIMENT = 0
+
+
+def _prefetches(product: Product) -> bool:
+    problem, _, a, b = product[:4]
+    plain = problem.grouping is Grouping.NONE and problem.device.arch is ArchSku.SM90A
+    return plain and bool(EXPERIMENT & 4) and reads_vectors(problem, "a", a.side) and reads_vectors(problem, "b", b.side)
+
+
 def _k_vector(product: Product) -> int:
     """What K must be a multiple of, in stored elements of A, for no load to straddle its end."""
     problem, _, a, b = product[:4]
@@ -149,7 +161,7 @@ def _pointer_launch(product: Product) -> Launch:
     scales = matrix_argument(Located(problem.scale_b, Place("scale_b"))) if problem.scale_group and problem.scale_b else None
     arguments = (*input_arguments(product), scales, extent_of(product), product.results.epilogue(), pointer_spec(product))
     blocks = fit.tile_count(problem, config)
-    if problem.grouping not in (Grouping.NONE, Grouping.DEPTH):
+    if problem.grouping is not Grouping.NONE:
         # A table's sizes are only hints, so it never gets fewer blocks than would fill the GPU.
         least = problem.device.sm_count if problem.grouping is Grouping.TABLE else 1
         blocks = min(max(blocks, least), _MOST_BLOCKS_PER_SM * problem.device.sm_count)
@@ -175,6 +187,7 @@ def _tma_launch(product: Product) -> Launch:
         pingpong=config.pingpong,
         a_along_k=a.side.along_k,
         b_along_k=b.side.along_k,
+        prefetch=_prefetches(product),
         piece=fit.store_piece(problem, config),
     )
 
@@ -188,13 +201,13 @@ def _tma_launch(product: Product) -> Launch:
         return descriptor_argument(problem, Located(operand, input.place), rows, cols, block, ragged=ragged, round_tf32=tf32)
 
     in_table = problem.grouping is Grouping.TABLE
-    inputs = input_arguments(product) if in_table else (source(a, spec.a_block), source(b, spec.b_block))
+    sources = (None, None) if in_table else (source(a, spec.a_block), source(b, spec.b_block))
     layout = problem._replace(outer=config.split) if config.split > 1 else problem
-    arguments = (*inputs, extent_of(product), results.epilogue(staged=True), results.descriptors(layout, spec.d_block), spec)
+    arguments = (*sources, results.descriptors(layout, spec.d_block), *input_arguments(product), extent_of(product), results.epilogue(staged=True), spec)
     sm_count = problem.device.sm_count
     # A lone consumer leaves registers for a second block, and for the next kernel to start early.
     resident = 2 if spec.consumers == 1 and 2 * fit.shared_memory(problem, config) <= problem.device.shared_memory else 1
-    blocks = resident * sm_count if in_table and resident == 1 else min(fit.tile_count(problem, config), resident * sm_count)
+    blocks = min(fit.tile_count(problem, config), resident * sm_count)
     launch = launch_of(
         problem,
         DeviceFunction("hopper.tma_gemm", "tma_gemm"),

@@ -19,7 +19,7 @@ _TMA_MATH = {
 }
 _LARGEST_PRODUCT = {ElementKind.S8: 128**2, ElementKind.U8: 255**2, ElementKind.S4: 8**2, ElementKind.U4: 15**2}
 _FP8_RUN = 128  # values of K that Hopper may sum in its short fp8 accumulator
-_BOOKKEEPING_BYTES = 2048  # barriers, and what Triton passes between warps
+_BOOKKEEPING_BYTES = 1024  # barriers, and what Triton passes between warps
 
 
 def can_run(problem: Problem, config: Config) -> bool:
@@ -180,5 +180,5 @@ def partial_bytes(problem: Problem, config: Config) -> int:
 
 def workspace_bytes(problem: Problem, config: Config) -> int:
     if config.kernel == "tma" and problem.grouping is Grouping.TABLE:
-        return TABLE_SCRATCH_PER_BLOCK * problem.device.sm_count
+        return TABLE_SCRATCH_PER_BLOCK * (problem.device.sm_count + 1)  # with room to align them
     return sum(operand.nbytes for operand in _staged(problem, config)) + partial_bytes(problem, config)

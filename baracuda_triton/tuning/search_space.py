@@ -56,7 +56,12 @@ _POINTER_SMALL: list[Tile] = [
     (32, 32, 64, 1, 2, ""),
     (16, 16, 32, 1, 2, ""),
 ]
-_GEMV: list[Tile] = [(1, 8, 1024, 4, 3, "swap"), (1, 64, 128, 4, 3, "swap"), (8, 1, 1024, 4, 3, ""), (64, 1, 128, 4, 3, "")]
+_GEMV: list[Tile] = [
+    (1, 8, 1024, 4, 3, "swap"),
+    (1, 64, 128, 4, 3, "swap"),
+    (8, 1, 1024, 4, 3, ""),
+    (64, 1, 128, 4, 3, ""),
+]
 _F32: list[Tile] = [
     (128, 128, 64, 8, 3, ""),
     (128, 128, 64, 4, 3, ""),
@@ -106,8 +111,10 @@ def search_space(arch: ArchSku) -> dict[str, list[Config]]:
         "16-bit": _configs("tma", tma, 16) + _configs("pointer", pointer + _GEMV, 16),
         "int8": _configs("tma", tma, 8) + _configs("pointer", pointer, 8),
         "tf32": _configs("tma", tma, 32) + _configs("pointer", pointer[:-1] + _GEMV, 32),
-        "fp8": _configs("tma", [tile for tile in tma if tile not in _TMA_LARGE], 8, 128) + _configs("pointer", promoted, 8, 128),
-        "int4": _configs("tma", tma[:1] + tma[6:11:2], 8) + _configs("pointer", pointer[-11::2] + _POINTER_LARGE[2:3], 4),
+        "fp8": _configs("tma", [tile for tile in tma if tile not in _TMA_LARGE], 8, 128)
+        + _configs("pointer", promoted, 8, 128),
+        "int4": _configs("tma", tma[:1] + tma[6:11:2], 8)
+        + _configs("pointer", pointer[-11::2] + _POINTER_LARGE[2:3], 4),
         "1-bit": _configs("pointer", _POINTER_LARGE[4:6] + thin[::2], 1),
         "f32": _configs("pointer", _F32 + _GEMV, 32),
         "split f32": _configs("tma", tma[4:11:2], 16)

@@ -5,7 +5,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_init, warpgroup_mma_wait
 
 from ..addressing import shifted
-from ..parameters import Epilogue, Extent, Pipeline
+from ..dependent_launch import await_previous_kernel, prefetch_operands
+from ..parameters import Epilogue, Extent, Matrix, Pipeline
 from ..schedule import LANES, ceil_div, count_tiles, first_cursor, locate
 from .layouts import lanes_layout, sums_layout
 from .output import write_part
@@ -14,6 +15,8 @@ from .ring import advance, place_of
 
 @gluon.jit
 def consume(
+    a: Matrix,
+    b: Matrix,
     extent: Extent,
     epilogue: Epilogue,
     descriptors: gl.tuple,
@@ -29,6 +32,10 @@ def consume(
     position = 0
     count = 0
     stores = 0
+    if spec.prefetch and consumer == 0:
+        first, _ = locate(gl.program_id(0), cursor, extent, lanes, spec)
+        prefetch_operands(a, b, first, gl.arange(0, LANES, gl.BlockedLayout([1], [32], [4], [0])), spec)
+    await_previous_kernel(spec)
     for tile in range(gl.program_id(0), count_tiles(extent, lanes, spec), gl.num_programs(0)):
         work, cursor = locate(tile, cursor, extent, lanes, spec)
         steps = ceil_div(work.depth, spec.tile_k)

@@ -5,6 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from ..addressing import up_column
+from ..dependent_launch import await_previous_kernel
 from ..parameters import Extent, Matrix, Pipeline, Work
 from ..schedule import LANES, ceil_div, count_tiles, first_cursor, locate
 from .layouts import lanes_layout
@@ -14,26 +15,25 @@ from .windows import coordinates, describe
 
 
 @gluon.jit
-def produce(a: Matrix, b: Matrix, extent: Extent, pipeline: Pipeline, spec: gl.constexpr) -> None:
-    """`a` and `b` are descriptors, or tables from which each tile's descriptors are made."""
+def produce(a_tiles: tma.tensor_descriptor, b_tiles: tma.tensor_descriptor, a: Matrix, b: Matrix, extent: Extent, pipeline: Pipeline, spec: gl.constexpr) -> None:
+    """Tables of groups come with no descriptors: each tile's are made from `a` and `b`."""
     lanes = gl.arange(0, LANES, lanes_layout(LANES, 1))
     cursor = first_cursor()
     position = 0
     stage, phase = place_of(position, spec)
+    await_previous_kernel(spec)
     for tile in range(gl.program_id(0), count_tiles(extent, lanes, spec), gl.num_programs(0)):
         work, cursor = locate(tile, cursor, extent, lanes, spec)
-        a_source = a
-        b_source = b
         if spec.grouping == "table":
             # The last tile's loads must have finished with the descriptors that are about to be overwritten.
             for earlier in range(gl.maximum(position - spec.stages, 0), position):
                 used, parity = place_of(earlier, spec)
                 mbarrier.wait(pipeline.full.index(used), parity)
-            a_source = describe(a, work, work.row + work.rows, True, gl.constexpr(spec.a_block))
-            b_source = describe(b, work, (work.col + work.cols) * (2 if spec.gated else 1), False, gl.constexpr(spec.b_block))
+            a_made = describe(a, work, work.row + work.rows, True, gl.constexpr(spec.a_block))
+            b_made = describe(b, work, (work.col + work.cols) * (2 if spec.gated else 1), False, gl.constexpr(spec.b_block))
         for step in range(ceil_div(work.depth, spec.tile_k)):
             mbarrier.wait(pipeline.empty.index(stage), phase ^ 1)
-            _fill(a_source, b_source, work, step * spec.tile_k, pipeline, stage, spec)
+            _fill(a_made if spec.grouping == "table" else a_tiles, b_made if spec.grouping == "table" else b_tiles, work, step * spec.tile_k, pipeline, stage, spec)
             stage, phase = advance(stage, phase, spec)
             position += 1
 

@@ -2,10 +2,9 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
 from ..parameters import Epilogue, Extent, Matrix, Pipeline
-from ..schedule import await_previous_kernel
 from .consumer import consume
 from .layouts import shared_layout
 from .producer import produce
@@ -13,11 +12,15 @@ from .producer import produce
 
 @gluon.jit
 def tma_gemm(
-    a: Matrix, b: Matrix, extent: Extent, epilogue: Epilogue, descriptors: gl.tuple, spec: gl.constexpr
+    a_tiles: tma.tensor_descriptor, b_tiles: tma.tensor_descriptor, descriptors: gl.tuple, a: Matrix, b: Matrix, extent: Extent, epilogue: Epilogue, spec: gl.constexpr
 ) -> None:
     """`descriptors` has one for D and one for each half of the preactivation, or None where TMA cannot store."""
-    a_type: gl.constexpr = a.address.dtype.element_ty if spec.grouping == "table" else a.dtype
-    b_type: gl.constexpr = b.address.dtype.element_ty if spec.grouping == "table" else b.dtype
+    if spec.experiment & 2 and spec.grouping != "table":
+        gl.inline_asm_elementwise("prefetch.param.tensormap [tma_gemm_param_0]; prefetch.param.tensormap [tma_gemm_param_9]; // $0", "=r", [], gl.int32, is_pure=False, pack=1)
+        if descriptors[0] is not None:
+            gl.inline_asm_elementwise("prefetch.param.tensormap [tma_gemm_param_18]; // $0", "=r", [], gl.int32, is_pure=False, pack=1)
+    a_type: gl.constexpr = a.address.dtype.element_ty if spec.grouping == "table" else a_tiles.dtype
+    b_type: gl.constexpr = b.address.dtype.element_ty if spec.grouping == "table" else b_tiles.dtype
     a_ring = _buffers(spec.stages * (1 if spec.swap else spec.parts), gl.constexpr(spec.a_block), a_type)
     b_ring = _buffers(spec.stages * (spec.parts if spec.swap else 1), gl.constexpr(spec.b_stage), b_type)
     staging = _buffers(2 * spec.consumers, gl.constexpr(spec.d_block), epilogue.d.address.dtype.element_ty)
@@ -26,14 +29,13 @@ def tma_gemm(
     turn = _barriers(2, 1)
     pipeline = Pipeline(b_ring if spec.swap else a_ring, a_ring if spec.swap else b_ring, full, empty, turn)
     fence_async_shared()
-    await_previous_kernel(spec)
 
     # The first role runs on the kernel's own four warps, and gets the registers that the others leave.
     if spec.consumers == 1:
         gl.warp_specialize(
             [
-                (consume, (extent, epilogue, descriptors, pipeline, staging, 0, spec)),
-                (produce, (a, b, extent, pipeline, spec)),
+                (consume, (a, b, extent, epilogue, descriptors, pipeline, staging, 0, spec)),
+                (produce, (a_tiles, b_tiles, a, b, extent, pipeline, spec)),
             ],
             [1],
             [40],
@@ -41,9 +43,9 @@ def tma_gemm(
     elif spec.consumers == 2:
         gl.warp_specialize(
             [
-                (consume, (extent, epilogue, descriptors, pipeline, staging, 0, spec)),
-                (consume, (extent, epilogue, descriptors, pipeline, staging, 1, spec)),
-                (produce, (a, b, extent, pipeline, spec)),
+                (consume, (a, b, extent, epilogue, descriptors, pipeline, staging, 0, spec)),
+                (consume, (a, b, extent, epilogue, descriptors, pipeline, staging, 1, spec)),
+                (produce, (a_tiles, b_tiles, a, b, extent, pipeline, spec)),
             ],
             [4, 1],
             [232, 40],
@@ -51,10 +53,10 @@ def tma_gemm(
     else:
         gl.warp_specialize(
             [
-                (consume, (extent, epilogue, descriptors, pipeline, staging, 0, spec)),
-                (consume, (extent, epilogue, descriptors, pipeline, staging, 1, spec)),
-                (consume, (extent, epilogue, descriptors, pipeline, staging, 2, spec)),
-                (produce, (a, b, extent, pipeline, spec)),
+                (consume, (a, b, extent, epilogue, descriptors, pipeline, staging, 0, spec)),
+                (consume, (a, b, extent, epilogue, descriptors, pipeline, staging, 1, spec)),
+                (consume, (a, b, extent, epilogue, descriptors, pipeline, staging, 2, spec)),
+                (produce, (a_tiles, b_tiles, a, b, extent, pipeline, spec)),
             ],
             [4, 4, 1],
             [160, 160, 32],

@@ -16,7 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 
-from baracuda_triton.kernels import schedule
+from baracuda_triton.kernels import dependent_launch
 from baracuda_triton.kernels.hopper import consumer, output, producer, tma_gemm
 from baracuda_triton.launch import compiler
 from baracuda_triton.launch import interpreter as our_interpreter
@@ -181,7 +181,7 @@ def install(monkeypatch):
                 integer(base), base.dtype.element_ty, shape, strides, block
             ),
         },
-        schedule: {"gdc_wait": nothing, "gdc_launch_dependents": nothing},
+        dependent_launch: {"gdc_wait": nothing, "gdc_launch_dependents": nothing},
         tma_gemm: {"fence_async_shared": nothing},
         producer: {"async_load": load},
         output: {"async_store": store, "barrier": nothing, "fence_async_shared": nothing},
