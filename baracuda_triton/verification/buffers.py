@@ -21,7 +21,7 @@ class Buffer:
         # NaN in every floating-point type, and a large value in every integer type.
         self._poison = 0xFF if dtype.is_floating_point else 0x7F
         self._bytes = allocate((offset + extent) * dtype.itemsize + margin, device)
-        self._shape = shape
+        self._strides = strides
         self.view = self._bytes.view(dtype)[offset:].as_strided(sizes, strides)
         self.address = self._bytes.data_ptr() + offset * dtype.itemsize
         self.poison()
@@ -31,8 +31,8 @@ class Buffer:
 
     def window(self, batches: range, rows: range, columns: range, like: torch.Tensor | None = None) -> torch.Tensor:
         """Part of `view`, or of a tensor with its shape. Repeated dimensions keep their size of 1."""
-        spans = zip((batches, rows, columns), self.view.shape[1:], self._shape[1:], strict=True)
-        index = [slice(span.start, span.stop) if size == full else slice(len(span)) for span, size, full in spans]
+        spans = zip((batches, rows, columns), self._strides[1:], strict=True)
+        index = [slice(span.start, span.stop) if stride else slice(None) for span, stride in spans]
         return (self.view if like is None else like)[:, *index]
 
     def check_surroundings(self, name: str) -> None:
