@@ -1,6 +1,6 @@
 """Fast, exactly specified matrix products for PyTorch, written in Triton."""
 
-from . import catalogue, reference
+from . import catalogue, nn, reference
 from .functional import gemm, gemv, grouped_gemm, linear
 from .packing import Packed, pack, unpack
 from .plans import GemmDescriptor, GemmPlan, Group, GroupedGemmPlan, PreparedGroups
@@ -69,6 +69,7 @@ __all__ = [
     "gemv",
     "grouped_gemm",
     "linear",
+    "nn",
     "pack",
     "record_shapes",
     "reference",

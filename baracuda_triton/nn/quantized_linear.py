@@ -1,0 +1,131 @@
+"""A linear layer whose weight stays in 8 or 4 bits until it is in the kernel's registers."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from ..functional import linear
+from ..packing import Packed
+from ..vocabulary.kinds import ElementKind
+from .fused import FusedLayer
+from .quantizer import Format, QuantizedWeight, quantize
+
+
+class QuantizedLinear(FusedLayer):
+    """`Linear` with a frozen, quantised weight. Its state is `codes`, `scale` and `bias`.
+
+    A new layer's weight is zero: fill it by `load_state_dict`, or start with `from_linear`.
+    """
+
+    codes: Tensor
+    scale: Tensor
+    _float_type: Tensor
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        kind: ElementKind | str = "s8",
+        group_size: int | None = None,
+        activation: str | None = None,
+        gated: bool = False,
+        batch_invariant: bool = False,
+    ) -> None:
+        super().__init__()
+        self.in_features, self.out_features = in_features, out_features
+        self._set_options(activation, gated, batch_invariant)
+        form, like = Format.named(kind, group_size), torch.empty(0, device=device, dtype=dtype)
+        self._hold(form, *_zeros(form, out_features, in_features, like.device), like.dtype)
+        self.register_parameter("bias", torch.nn.Parameter(like.new_zeros(out_features)) if bias else None)
+
+    @classmethod
+    def from_linear(
+        cls, layer: torch.nn.Linear, kind: ElementKind | str = "s8", *, group_size: int | None = None
+    ) -> Self:
+        """A quantised copy of a layer, fused or not."""
+        options = layer._options() if isinstance(layer, FusedLayer) else {}
+        quantized = cls(
+            layer.in_features, layer.out_features, False, "meta", kind=kind, group_size=group_size, **options
+        )
+        quantized._hold(quantized.format, *_quantized(layer.weight, quantized.format), layer.weight.dtype)
+        quantized.bias = copy.deepcopy(layer.bias)
+        return quantized
+
+    @property
+    def quantized_weight(self) -> QuantizedWeight:
+        kind = self.format.kind
+        values = Packed(self.codes, kind, -1, self.in_features) if kind is ElementKind.S4 else self.codes
+        return QuantizedWeight(values, self.scale)
+
+    @property
+    def weight(self) -> Tensor:
+        """A dequantised copy, made at each reading, for models that look at their layers' weights."""
+        return self.quantized_weight.dequantize(self._float_type.dtype)
+
+    def forward(self, input: Tensor) -> Tensor:
+        out_dtype = None
+        if torch.is_autocast_enabled(input.device.type):
+            input = input.to(torch.get_autocast_dtype(input.device.type))
+        elif input.dtype == torch.float32:  # weight-only products take 16-bit activations
+            input, out_dtype = input.bfloat16(), torch.float32
+        values, scale = self.quantized_weight
+        return linear(input, values, self.bias, scale_b=scale, out_dtype=out_dtype, **self._options())
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, {self.format}"
+
+    def _hold(self, form: Format, codes: Tensor, scale: Tensor, dtype: torch.dtype) -> None:
+        self.format = form
+        self.register_buffer("codes", codes)
+        self.register_buffer("scale", scale)
+        self.register_buffer("_float_type", torch.empty(0, dtype=dtype), persistent=False)  # follows `.to(dtype)`
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`.to(dtype)` would round the scales and widen fp8 codes, so those two only follow the device."""
+
+        def apply(tensor: Tensor) -> Tensor:
+            if tensor is self._float_type:
+                return torch.empty(0, dtype=fn(tensor).dtype)
+            result = fn(tensor)
+            fixed = tensor is self.codes or tensor is self.scale
+            return tensor.to(result.device) if fixed and result.dtype != tensor.dtype else result
+
+        return super()._apply(apply, recurse)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Loading casts silently, which would turn codes of another kind into nonsense."""
+        errors = rest[-1]
+        codes = state_dict.get(prefix + "codes", self.codes)
+        if codes.dtype != self.codes.dtype:
+            errors.append(f"{prefix}codes is {codes.dtype}, but this layer holds {self.format} as {self.codes.dtype}")
+        else:
+            super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+def quantize_in_place(layer: torch.nn.Linear, form: Format) -> None:
+    """Make the same object a `QuantizedLinear`, so that its hooks, its bias and every reference to it stay."""
+    dtype, stored = layer.weight.dtype, _quantized(layer.weight, form)
+    del layer.weight
+    layer.__class__ = QuantizedLinear  # type: ignore[assignment]
+    assert isinstance(layer, QuantizedLinear)
+    layer._hold(form, *stored, dtype)
+
+
+def _quantized(weight: Tensor, form: Format) -> tuple[Tensor, Tensor]:
+    """Codes and scales. A weight on the meta device has no values: its layer is about to be loaded."""
+    if weight.is_meta:
+        return _zeros(form, weight.shape[0], weight.shape[1], weight.device)
+    values, scale = quantize(weight, form.kind, group_size=form.group_size)
+    return (values.data if isinstance(values, Packed) else values), scale
+
+
+def _zeros(form: Format, n: int, k: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    scale = torch.ones(form.scale_shape(n, k), dtype=torch.float32, device=device)
+    return torch.zeros(n, -(-k // form.kind.packing), dtype=form.kind.dtype, device=device), scale
