@@ -6,6 +6,7 @@ from torch import Tensor
 from ..packing import Packed
 from ..vocabulary.errors import InvalidProblemError
 from .arguments import check_tensor, real_number
+from .conversion import stored
 from .routing import multiply, multiply_converted
 
 Matrix = Tensor | Packed
@@ -92,19 +93,15 @@ def gemv(
     `scale_b` belongs to x. Either operand may be the quantised weights; a 4-bit a may have scales (..., M, K / g).
     """
     for name, operand in (("a", a), ("x", x)):
-        check_tensor(name, operand.data if isinstance(operand, Packed) else operand)
+        check_tensor(name, stored(operand))
     if a.ndim < 2 or x.ndim < 1 or a.shape[-1] != x.shape[-1]:
         raise InvalidProblemError(
             f"a has shape {tuple(a.shape)} and x has shape {tuple(x.shape)}; they must be (..., M, K) and (..., K)"
         )
     alpha, beta = real_number("alpha", alpha), real_number("beta", beta)
     rest = (0, None, None, activation, gated, out_dtype, precision, batch_invariant)
-    if _itemsize(x) == 1 < _itemsize(a):
+    if stored(x).dtype.itemsize == 1 < stored(a).dtype.itemsize:
         return multiply_converted((a, x, c, bias, scale_a, scale_b, None), alpha, beta, (False, *rest), out, "b")
     # As rows of x by a's transpose, vectors that share a matrix become one product, which reads it once.
     scale_x, scale_rows = (s.mT if isinstance(s, Tensor) and s.dim() > 1 else s for s in (scale_b, scale_a))
     return multiply_converted((x, a, c, bias, scale_x, scale_rows, None), alpha, beta, (True, *rest), out, "a")
-
-
-def _itemsize(operand: Matrix) -> int:
-    return 1 if isinstance(operand, Packed) else operand.dtype.itemsize

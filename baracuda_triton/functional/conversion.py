@@ -1,48 +1,53 @@
 """Bringing what a user may pass to plain matrices: packed operands, scales that are numbers, autocast, vectors."""
 
+from typing import Any
+
 import torch
 
 from ..packing import Packed
 from ..vocabulary.errors import InvalidProblemError
 from .arguments import Fields, Operands, Options, check_tensor
+from .signature import different_depths
 
 _AUTOCAST_FROM = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def unwrap(tensors: Fields, alpha: float, options: Options, vector: str) -> tuple[Operands, float, Options]:
     a, b, c, bias, scale_a, scale_b, offs = tensors
+    a_k = _depth("a", a, -1)
+    b_k = _depth("b", b, -1 if options.transposed or vector == "b" else -2)
+    if a_k != b_k:
+        raise different_depths(a.shape, b.shape, a_k, b_k)
     if isinstance(a, Packed) or isinstance(b, Packed):
-        options = _with_packing(a, b, options, vector)
-        a, b = (x.data if isinstance(x, Packed) else x for x in (a, b))
+        a_packing, b_packing = (x.kind.value if isinstance(x, Packed) else None for x in (a, b))
+        options = Options(options.transposed, a_k, a_packing, b_packing, *options[4:])
+        a, b = stored(a), stored(b)
     if isinstance(scale_a, (int, float)):
         alpha, scale_a = alpha * scale_a, None
     if isinstance(scale_b, (int, float)):
         alpha, scale_b = alpha * scale_b, None
     operands = Operands(a, b, c, bias, scale_a, scale_b, offs)
-    for name, tensor in zip(Operands._fields, operands, strict=True):
-        if tensor is not None or name in ("a", "b"):
+    for name, tensor in zip(Operands._fields[2:], operands[2:], strict=True):
+        if tensor is not None:
             check_tensor(name, tensor)
     return operands, alpha, options
 
 
-def _with_packing(a: torch.Tensor | Packed, b: torch.Tensor | Packed, options: Options, vector: str) -> Options:
-    lengths = []
-    for name, x in (("a", a), ("b", b)):
-        if not isinstance(x, Packed):
-            check_tensor(name, x)
-        if x.ndim == 0:
-            raise InvalidProblemError(f"{name} has no dimensions; it must have at least one")
-        along_k = -1 if name in ("a", vector) or options.transposed or x.ndim == 1 else -2
-        if isinstance(x, Packed) and x.dim != along_k:
-            raise InvalidProblemError(f"{name} is packed along dim {x.dim}; it must be packed along K, dim {along_k}")
-        lengths.append(x.length if isinstance(x, Packed) else x.shape[along_k])
-    if lengths[0] != lengths[1]:
-        raise InvalidProblemError(
-            f"a has shape {tuple(a.shape)} and b has shape {tuple(b.shape)}; their K, {lengths[0]} and {lengths[1]}, "
-            "must match"
-        )
-    a_packing, b_packing = (x.kind.value if isinstance(x, Packed) else None for x in (a, b))
-    return options._replace(packed_k=lengths[0], a_packing=a_packing, b_packing=b_packing)
+def stored(operand: Any) -> Any:
+    return operand.data if isinstance(operand, Packed) else operand
+
+
+def _depth(name: str, operand: Any, dim: int) -> int:
+    """K, which lies along `dim` unless the operand is a vector."""
+    check_tensor(name, stored(operand))
+    if operand.ndim == 0:
+        raise InvalidProblemError(f"{name} is 0D; it must have at least one dimension")
+    dim = max(dim, -operand.ndim)
+    if not isinstance(operand, Packed):
+        return operand.shape[dim]
+    if operand.dim != dim:
+        raise InvalidProblemError(f"{name} is packed along dim {operand.dim}; it must be packed along K, dim {dim}")
+    return operand.length
 
 
 def autocast(operands: Operands) -> Operands:
@@ -58,8 +63,6 @@ def autocast(operands: Operands) -> Operands:
 def vectors_as_matrices(operands: Operands, options: Options, vector: str) -> tuple[Operands, tuple[int, ...]]:
     """The operands, and the dimensions of size 1 that this adds to the result."""
     a, b, c, bias, *rest = operands
-    if a.dim() == 0 or b.dim() == 0:
-        raise InvalidProblemError(f"a has shape {tuple(a.shape)} and b has shape {tuple(b.shape)}; neither may be 0D")
     added: tuple[int, ...] = ()
     if b.dim() == 1 or vector == "b":
         b, added = b.unsqueeze(-2 if options.transposed else -1), (-1,)

@@ -73,7 +73,9 @@ class Gradients:
         return a if wanted[1] else None, b if wanted[0] else None, scale_a, scale_b, offs
 
     def through_activation(self, grad: torch.Tensor, x: torch.Tensor, in_place: bool) -> torch.Tensor:
-        """The gradient of the preactivation `x`. `in_place` spares memory, but cannot be differentiated."""
+        """The gradient of the preactivation `x`. `in_place` spares memory, but is for eager tensors only."""
+        if torch.is_grad_enabled():  # a higher order: not every fused derivative of torch's has one itself
+            return torch.autograd.grad(activate(x, self.options), x, grad, create_graph=True)[0]
         forward, backward = _activation(self.options)
         if not self.options.gated:
             return backward(grad, x)

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..packing import Packed
 from ..vocabulary.errors import InvalidProblemError
 from .api import Matrix, Scale
 from .arguments import check_tensor
+from .conversion import stored
 from .lists import multiply_lists
 from .routing import multiply
 
@@ -75,6 +75,6 @@ def grouped_gemm(
 
 
 def _tensor(name: str, operand: Any) -> Tensor:
-    tensor = operand.data if isinstance(operand, Packed) else operand
+    tensor = stored(operand)
     check_tensor(name, tensor)
     return tensor

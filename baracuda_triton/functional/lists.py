@@ -1,7 +1,8 @@
 """Lists of matrices of any sizes: an operator of their own, with the gradients of `gemm` group by group."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -34,8 +35,9 @@ def multiply_lists(given: Fields, alpha: float, beta: float, fields: Fields, out
     if not a:
         return []
     groups = []
-    for tensors in zip(*columns, strict=True):
-        operands, factor, _ = unwrap((*tensors, None), alpha, options, "")
+    for index, tensors in enumerate(zip(*columns, strict=True)):
+        with _naming_group(index):
+            operands, factor, _ = unwrap((*tensors, None), alpha, options, "")
         groups.append(operands if outs else autocast(operands))
     if outs and torch.is_grad_enabled() and any(x is not None and x.requires_grad for g in (*groups, outs) for x in g):
         refuse_gradient("through out=")
@@ -43,6 +45,14 @@ def multiply_lists(given: Fields, alpha: float, beta: float, fields: Fields, out
     for target, result in zip(outs, results, strict=False):
         check_out(target, result.shape, result.dtype, result.device)
     return [target.copy_(result) for target, result in zip(outs, results, strict=False)] or results
+
+
+@contextlib.contextmanager
+def _naming_group(index: int) -> Iterator[None]:
+    try:
+        yield
+    except BaracudaError as error:
+        raise type(error)(f"group {index}: {error}") from None
 
 
 def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:
@@ -71,11 +81,9 @@ def _checked(arguments: Fields) -> tuple[list[Operands], list[Signature], Option
     columns = [_one_each(name, x or None, count) for name, x in zip(_NAMES, arguments, strict=False)]
     groups, signatures = [Operands(*tensors) for tensors in zip(*columns, strict=True)], []
     for index, operands in enumerate(groups):
-        try:
+        with _naming_group(index):
             _check_like(operands, groups[0])
             signatures.append(signature_of(operands, *arguments[-2:], with_precision(options)))
-        except BaracudaError as error:
-            raise type(error)(f"group {index}: {error}") from None
     return groups, signatures, options
 
 

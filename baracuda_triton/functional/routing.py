@@ -120,7 +120,7 @@ class Product(torch.autograd.Function):
         x, *saved = ctx.saved_tensors
         if x is not None and grad is not None:
             eager = not is_watched() and type(x) is torch.Tensor
-            grad = gradients.through_activation(grad, x, in_place=eager and not _is_grad_enabled())
+            grad = gradients.through_activation(grad, x, in_place=eager)
             if eager:  # let go of x before the products allocate, as separate nodes would
                 del x
                 ctx.maybe_clear_saved_tensors()

@@ -79,6 +79,12 @@ def check_out(out: torch.Tensor, shape: Sequence[int], dtype: torch.dtype, devic
         raise InvalidProblemError(f"out is {out.dtype} but the result is {dtype}; out_dtype chooses another type")
 
 
+def different_depths(a_shape: Sequence[int], b_shape: Sequence[int], a_k: int, b_k: int) -> InvalidProblemError:
+    return InvalidProblemError(
+        f"a has shape {tuple(a_shape)} and b has shape {tuple(b_shape)}; their K, {a_k} and {b_k}, must match"
+    )
+
+
 def _both(a: torch.Tensor, b: torch.Tensor) -> str:
     return f"a has shape {tuple(a.shape)} and b has shape {tuple(b.shape)}"
 
@@ -105,7 +111,7 @@ def _sizes(
         raise InvalidProblemError(f"{_both(a, b)}; each must be a matrix or a batch of matrices")
     k = options.packed_k if options.a_packing or options.b_packing else a.shape[-1]
     if a.shape[-1] != -(-k // a_kind.packing) or b.shape[-2] != -(-k // b_kind.packing):
-        raise InvalidProblemError(f"{_both(a, b)}; a's {a.shape[-1]} columns must match b's {b.shape[-2]} rows")
+        raise different_depths(a.shape, (b.mT if options.transposed else b).shape, a.shape[-1], b.shape[-2])
     if options.gated and b.shape[-1] % 2:
         raise InvalidProblemError(f"gated=True needs an even N, as [gate | up]; b has shape {tuple(b.shape)}")
     return a.shape[-2], b.shape[-1], k
