@@ -7,6 +7,7 @@ import torch
 
 from baracuda_triton.planning import plan_for, plan_with
 from baracuda_triton.problem import Operand, device_for
+from baracuda_triton.selection import Config
 from baracuda_triton.verification import Workload
 from tests.support.cases import Family, plant
 from tests.support.paths import multiply, prepared
@@ -37,7 +38,7 @@ def test_f64_keeps_alpha_and_beta_in_f64():
     assert result[0, :2].tolist() == [1 + 2**-40, 1 + 2**-50]
 
 
-@pytest.mark.parametrize("split", [1, 2])
+@pytest.mark.parametrize("split", [None, 1, 2], ids=["as planned", "in one block", "split"])
 @pytest.mark.parametrize(
     ("kind", "k", "left", "right", "expected"),
     [("u8", 40000, 255, 255, 128), ("s8", 135000, -128, 127, -128)],
@@ -47,10 +48,10 @@ def test_a_long_integer_sum_saturates(kind, k, left, right, expected, split):
     workload.buffers["a"].view.fill_(left)
     workload.buffers["b"].view.fill_(right)
     workload.alpha = 2**-24
-    config = plan.config._replace(kernel="pointer", tile_m=16, tile_n=16, tile_k=512, warps=4, stages=2, split=split)
-    for each in (plan_with(plan.problem, config._replace(pingpong=False)), plan)[: 3 - split]:
-        workload.run_guarded(each)
-        assert (workload.buffers["d"].view == expected).all()
+    if split:
+        plan = plan_with(plan.problem, Config("pointer", 16, 16, 512, warps=4, stages=2, split=split))
+    workload.run_guarded(plan)
+    assert (workload.buffers["d"].view == expected).all()
 
 
 def test_an_integer_sum_may_leave_int32_and_come_back():
