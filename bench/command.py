@@ -75,7 +75,7 @@ def main(arguments: Sequence[str] | None = None, settings: Settings = _DEFAULT) 
     }
     workers = _usual_workers(settings) if options.workers is None else options.workers
     rows = run_cases(cases, settings._replace(peers=not options.no_peers), workers, options.patience)
-    return _report(_write((dataclasses.replace(row, **machine) for row in rows), options), options)  # type: ignore[arg-type]
+    return _report(_write((dataclasses.replace(row, **machine) for row in rows), options), options)
 
 
 def _write(rows: Iterable[Row], options: argparse.Namespace) -> list[Path]:

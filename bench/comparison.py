@@ -46,7 +46,9 @@ class Comparison:
                 contest.check(result)
             nbytes = sum(tensor.nbytes for tensor in tensors_in((contest.inputs, result)))
             sets = [contest.inputs, *(copy_of(contest.inputs) for _ in range(1, input_sets(nbytes)))]
-            ours = {f"ours {name}": [route.bind(x) for x in sets] for name, route in contest.ours.items()}
+            ours: dict[str, Calls] = {
+                f"ours {name}": [route.bind(x) for x in sets] for name, route in contest.ours.items()
+            }
             peers, note = _working_peers(contest.peers() if settings.peers else {}, sets, result, device)
             return [self._timed(clock, ours, peers, note, settings) for clock in self.clocks]
 

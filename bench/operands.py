@@ -92,5 +92,5 @@ def check_product(x: Operands, result: Tensor) -> None:
     for start, end, b in bands:
         rows = (..., slice(start, end), slice(None))
         a = Packed(x.a.data[rows], x.a.kind, -1, x.a.length) if isinstance(x.a, Packed) else x.a[rows]
-        keywords = x.keywords() | {"scale_a": None if x.scale_a is None else x.scale_a[rows]}
+        keywords: dict[str, Any] = x.keywords() | {"scale_a": None if x.scale_a is None else x.scale_a[rows]}
         assert_within_bound(result[rows], a, b, **keywords)

@@ -2,8 +2,8 @@
 
 import csv
 import dataclasses
-import typing
 from pathlib import Path
+from typing import Any, get_args
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Row:
     commit: str = ""
 
 
-_COLUMNS = {field.name: (*typing.get_args(field.type), field.type)[0] for field in dataclasses.fields(Row)}
+_COLUMNS: dict[str, Any] = {field.name: (*get_args(field.type), field.type)[0] for field in dataclasses.fields(Row)}
 
 
 def start_file(path: Path) -> None:

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import queue
 import signal
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -80,6 +81,7 @@ class _Worker:
 def _set_up_worker() -> int:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the workers already take a core each
     torch.set_num_threads(1)
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed process would leak
     warnings.filterwarnings("ignore", "Synchronization debug mode|TensorFloat32 tensor cores")
     return os.getpid()
 

@@ -119,7 +119,8 @@ def _try_quantizing(layer: torch.nn.Linear, form: Format, owners: collections.Co
 
 
 def _fused_class_of(layer: torch.nn.Linear) -> type[Any]:
-    fused = _fused_class(parametrize.type_before_parametrizations(layer))
+    original: Any = parametrize.type_before_parametrizations(layer)
+    fused = _fused_class(original)
     if not parametrize.is_parametrized(layer):
         return fused
     # torch keeps the parametrised tensors as properties of a class of their own, whose base it restores on removal.

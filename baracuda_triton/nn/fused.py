@@ -13,6 +13,7 @@ OPTIONS = ("activation", "gated", "batch_invariant")
 class FusedLayer(torch.nn.Module):
     """A layer of one product. The options' defaults are on the class, so a converted `nn.Linear` has them too."""
 
+    bias: Any  # a Parameter, or None
     in_features: int
     out_features: int  # rows of the weight: a gated layer returns half as many columns
     activation: str | None = None

@@ -43,7 +43,8 @@ def _wide(draw: _Draw) -> Shape:
     types: dict[str, Any] = draw.choice(
         [{"dtype": "tf32"}, {"dtype": "f32_simt"}, {"dtype": "f64"}, {"dtype": "f32", "precision": "split"}]
     )
-    return Shape(*draw.layer(), **draw.half() | types | draw.choice([{}, draw.epilogue()]))
+    options: dict[str, Any] = draw.half() | types | draw.choice([{}, draw.epilogue()])
+    return Shape(*draw.layer(), **options)
 
 
 def _weight_only(draw: _Draw) -> Shape:
@@ -68,7 +69,7 @@ FAMILIES: dict[str, Callable[[_Draw], Shape]] = {
     "large": lambda draw: Shape(*draw.layer(1024), **draw.half()),
     "medium": lambda draw: Shape(*draw.layer(64, 1024), **draw.half()),
     "skinny": lambda draw: Shape(*draw.layer(2, 64), **draw.half()),
-    "fused": lambda draw: Shape(*draw.layer(), **draw.half(), **draw.epilogue()),
+    "fused": lambda draw: Shape(*draw.layer(), **draw.half() | draw.epilogue()),
     "gated": lambda draw: Shape(*draw.layer(), gated=True, activation=draw.choice(["silu", "gelu"])),
     "odd": lambda draw: Shape(*draw.layer(multiple=1), **draw.half()),
     "int8": _int8,

@@ -1,5 +1,6 @@
 """The suites `torch` and `kinds`. Beside each size that has a target stand sizes that nobody tuned on."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -34,7 +35,7 @@ def _blocks(name: str, shape: Shape, target: float | None) -> Iterator[Compariso
     for training in (True, False):
         work = "training" if training else "inference"
         contest = functools.partial(block_contest, llama=name == "Llama", training=training)
-        label = label_of("torch", "blocks", f"{name} {work}", shape, target)
+        label = dataclasses.replace(label_of("torch", "blocks", f"{name} {work}", shape, target), flops=None)
         yield Comparison(label, shape, contest, clocks=("eager", "graph"), rounds=5)
 
 
