@@ -119,8 +119,7 @@ def _try_quantizing(layer: torch.nn.Linear, form: Format, owners: collections.Co
 
 
 def _fused_class_of(layer: torch.nn.Linear) -> type[Any]:
-    original: Any = parametrize.type_before_parametrizations(layer)
-    fused = _fused_class(original)
+    fused = _fused_class(parametrize.type_before_parametrizations(layer))  # type: ignore[arg-type]
     if not parametrize.is_parametrized(layer):
         return fused
     # torch keeps the parametrised tensors as properties of a class of their own, whose base it restores on removal.
