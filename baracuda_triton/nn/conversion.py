@@ -119,7 +119,7 @@ def _try_quantizing(layer: torch.nn.Linear, form: Format, owners: collections.Co
 
 
 def _fused_class_of(layer: torch.nn.Linear) -> type[Any]:
-    fused = _fused_class(parametrize.type_before_parametrizations(layer))  # type: ignore[arg-type]
+    fused = _fused_class(parametrize.type_before_parametrizations(layer))
     if not parametrize.is_parametrized(layer):
         return fused
     # torch keeps the parametrised tensors as properties of a class of their own, whose base it restores on removal.
@@ -139,4 +139,4 @@ def _fused_class(original: type[torch.nn.Linear]) -> type[Any]:
 
 
 def _blank_layer(original: type[torch.nn.Linear]) -> Linear:
-    return object.__new__(_fused_class(original))
+    return object.__new__(_fused_class(original))  # type: ignore[arg-type]
