@@ -34,6 +34,10 @@ class Options(NamedTuple):
     batch_invariant: bool = False
 
     @property
+    def activation_kind(self) -> ActivationKind | None:
+        return None if self.activation is None else ActivationKind(self.activation)
+
+    @property
     def nonlinear(self) -> bool:
         return self.gated or self.activation is not None
 
@@ -43,7 +47,7 @@ class Options(NamedTuple):
         return self.gated or self.activation not in (None, "relu")
 
 
-ACTIVATION_NAMED = {kind.value: kind for kind in ActivationKind}
+ACTIVATIONS = tuple(kind.value for kind in ActivationKind)
 PRECISIONS = ("ieee", "tf32", "split")
 
 # What `torch.backends.cuda.matmul.fp32_precision` calls, in an eighth of the time.
@@ -52,16 +56,15 @@ precision_switch = torch._C._get_fp32_precision_getter
 
 def checked_options(fields: Fields) -> Options:
     options = Options(*fields)
-    activation = options.activation
-    if isinstance(activation, ActivationKind):
-        activation = activation.value
-    if activation not in (None, *ACTIVATION_NAMED):
-        raise InvalidProblemError(f"activation is {activation!r}; it must be None or one of {list(ACTIVATION_NAMED)}")
+    if isinstance(options.activation, ActivationKind):
+        options = options._replace(activation=options.activation.value)
+    if options.activation is not None and options.activation not in ACTIVATIONS:
+        raise InvalidProblemError(f"activation is {options.activation!r}; it must be None or one of {ACTIVATIONS}")
     if options.precision not in (None, *PRECISIONS):
-        raise InvalidProblemError(f"precision is {options.precision!r}; it must be None or one of {list(PRECISIONS)}")
+        raise InvalidProblemError(f"precision is {options.precision!r}; it must be None or one of {PRECISIONS}")
     if options.out_dtype is not None and not isinstance(options.out_dtype, torch.dtype):
         raise InvalidProblemError(f"out_dtype is {options.out_dtype!r}; it must be None or a torch.dtype")
-    return options._replace(activation=activation)
+    return options
 
 
 def with_precision(options: Options) -> Options:

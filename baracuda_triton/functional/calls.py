@@ -74,7 +74,7 @@ class Call:
         self.options = options
         if options.transposed:
             operands = operands._replace(b=operands.b.mT)
-        self._signature = signature = signature_of(operands, alpha, beta, with_precision(options))
+        self.signature = signature = signature_of(operands, alpha, beta, with_precision(options))
         self.tracked = training and any(x is not None and x.requires_grad for x in (*operands, out))
         self.gradients: Gradients | None = None
         if self.tracked and out is not None:
@@ -102,7 +102,6 @@ class Call:
             self._out_bytes = d.window.nbytes
             c = self._memory.get("c")
             self._c_can_be_out = c is not None and c.window[1:] == d.window[1:]
-        self._with_precision = with_precision(options)
 
     def run(self, addresses: list[int], alpha: float, beta: float) -> torch.Tensor:
         launch = self._launch  # planning may refuse, and comes before allocating
@@ -127,7 +126,7 @@ class Call:
                     continue
                 if overlap(window._replace(address=address), Window.of(out)):
                     return None
-        if 0 in self._signature.batch or (out.is_inference() and not torch.is_inference_mode_enabled()):
+        if 0 in self.signature.batch or (out.is_inference() and not torch.is_inference_mode_enabled()):
             return None
         self._launch(addresses, alpha, beta, start, 0)
         torch.autograd.graph.increment_version(out)
@@ -142,10 +141,10 @@ class Call:
         return self._plan(self._memory | {"preactivation": _fresh(*self._wide)})
 
     def _plan(self, memory: dict[str, Memory]) -> Launch:
-        signature = self._signature
+        signature = self.signature
         if 0 in (*signature.batch, signature.m, signature.n):
             return lambda *_: None
-        problem, loops = problem_of(self._device, signature, self._with_precision, memory)
+        problem, loops = problem_of(self._device, signature, self.options, memory)
         plan = plan_for(problem, PlanPreference(batch_invariant=bool(self.options.batch_invariant)))
         return launcher(plan, loops)
 

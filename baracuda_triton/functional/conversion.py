@@ -56,8 +56,9 @@ def autocast(operands: Operands) -> Operands:
     if device not in ("cuda", "cpu") or not torch.is_autocast_enabled(device) or operands.a.dtype not in _AUTOCAST_FROM:
         return operands
     dtype = torch.get_autocast_dtype(device)
-    a, b, c, bias = (x.to(dtype) if x is not None and x.dtype in _AUTOCAST_FROM else x for x in operands[:4])
-    return Operands(a, b, c, bias, *operands[4:])
+    cast: list[Any] = [x.to(dtype) if x is not None and x.dtype in _AUTOCAST_FROM else x for x in operands[:4]]
+    cast += operands[4:]
+    return Operands(*cast)
 
 
 def vectors_as_matrices(operands: Operands, options: Options, vector: str) -> tuple[Operands, tuple[int, ...]]:

@@ -1,7 +1,8 @@
 """The gradient formulas. They are made of differentiable operators, so higher orders follow from them."""
 
+import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -11,10 +12,11 @@ from ..reference.activations import ACTIVATIONS, Activation
 from ..reference.product import halves
 from ..vocabulary.errors import NotSupportedError
 from ..vocabulary.kinds import ElementKind
-from .arguments import ACTIVATION_NAMED, Fields, Operands, Options
+from .arguments import Fields, Operands, Options
 from .signature import Shape, grouping_of, scale_group_of
 
 Multiply = Callable[[Fields, float, float, Fields], torch.Tensor]  # `routing.multiply`
+Pair = tuple[torch.Tensor, torch.Tensor]
 
 _IDENTITY = Activation(lambda x: x, lambda grad, x: grad)
 # The dimension that the offsets cut, in A, in B's transpose and in the result.
@@ -55,6 +57,9 @@ class Form(NamedTuple):
         return cls(tuple(tensor.shape), tensor.dtype, bool(column_major))
 
 
+_ABSENT = Form((), torch.float32, False)
+
+
 class Gradients:
     """The gradients of one product. It holds no tensor, so equal calls share it."""
 
@@ -65,7 +70,8 @@ class Gradients:
         self._multiply = multiply
         self._backward_options = tuple(Options(precision=options.precision))
         self._grouping = grouping_of(operands)
-        self._a, self._b, self._c, self._bias = (x if x is None else Form.of(x) for x in operands[:4])
+        self._a, self._b, self._c, self._bias = (_ABSENT if x is None else Form.of(x) for x in operands[:4])
+        self._activation = _activation(options)
         self._plain = operands.scale_a is None and operands.scale_b is None and operands.a.dtype == operands.b.dtype
 
     def to_save(self, tensors: Fields, wanted: Sequence[bool]) -> Fields:
@@ -76,7 +82,7 @@ class Gradients:
         """The gradient of the preactivation `x`. `in_place` spares memory, but is for eager tensors only."""
         if torch.is_grad_enabled():  # a higher order: not every fused derivative of torch's has one itself
             return torch.autograd.grad(activate(x, self.options), x, grad, create_graph=True)[0]
-        forward, backward = _activation(self.options)
+        forward, backward = self._activation
         if not self.options.gated:
             return backward(grad, x)
         gate, up = halves(x)
@@ -98,15 +104,15 @@ class Gradients:
             if 0 in grad.stride():  # as `sum` leaves it; no fast kernel reads that
                 grad = grad.contiguous()
             for_a, for_b = self.factors(grad, saved)
-            to_a = for_a and self._gradient_of_a(*for_a, offs, alpha)
-            to_b = for_b and self._summed_product(*for_b, self._b, offs, alpha)
+            to_a = self._gradient_of_a(*for_a, offs, alpha) if for_a else None
+            to_b = self._summed_product(*for_b, self._b, offs, alpha) if for_b else None
         if wanted[2]:
             to_c = self.gradient_of_c(self._inside_groups(grad, offs), beta)
         if wanted[3]:
             to_bias = self.gradient_of_bias(grad, offs)
         return to_a, to_b, to_c, to_bias
 
-    def factors(self, grad: torch.Tensor, saved: Fields) -> tuple[Fields | None, Fields | None]:
+    def factors(self, grad: torch.Tensor, saved: Fields) -> tuple[Pair | None, Pair | None]:
         """(x, y) with a's gradient `x @ y`, and (x, y) with b's gradient `x.mT @ y`; None where it is not wanted."""
         a, b, scale_a, scale_b, offs = saved
         dtype, transposed = self._a.dtype, self.options.transposed
@@ -136,7 +142,7 @@ class Gradients:
             grad = torch.where(own, grad.sum(0, dtype=torch.promote_types(grad.dtype, torch.float32)), 0)
         return _sum_to(grad, self._bias)
 
-    def _unpacked(self, weight: torch.Tensor, scale: torch.Tensor | None) -> Fields:
+    def _unpacked(self, weight: torch.Tensor, scale: torch.Tensor | None) -> tuple[torch.Tensor, Any]:
         """An N x K weight as numbers, and scales that broadcast against it."""
         if scale is not None:
             group = scale_group_of(scale, self.options.packed_k)
@@ -166,7 +172,7 @@ class Gradients:
         if form.column_major:
             x, y = y, x
         if offs is None and len(form.shape) == 2:
-            x, y = x.flatten(0, -2), y.flatten(0, -2)
+            x, y = (x, y) if x.dim() == 2 else (_joined(x, 0), _joined(y, 0))
         elif offs is None:
             x, y = _join_broadcast_batches(x, y, form.shape[:-2])
         product = self._multiply((x.mT, y, None, None, None, None, offs), alpha, 1.0, self._backward_options)
@@ -175,7 +181,7 @@ class Gradients:
 
 
 def _activation(options: Options) -> Activation:
-    return ACTIVATIONS[ACTIVATION_NAMED[options.activation]] if options.activation else _IDENTITY
+    return ACTIVATIONS[kind] if (kind := options.activation_kind) else _IDENTITY
 
 
 def activate(x: torch.Tensor, options: Options) -> torch.Tensor:
@@ -186,6 +192,12 @@ def activate(x: torch.Tensor, options: Options) -> torch.Tensor:
     return _activation(options).forward(gate) * up
 
 
+def _joined(x: torch.Tensor, first: int) -> torch.Tensor:
+    """`x.flatten(first, -2)`, which batched gradients have no rule for."""
+    shape = x.shape
+    return x.reshape(*shape[:first], math.prod(shape[first:-1]), shape[-1])
+
+
 def _join_broadcast_batches(x: torch.Tensor, y: torch.Tensor, kept: Shape) -> tuple[torch.Tensor, torch.Tensor]:
     rank = max(x.dim(), y.dim()) - 2
     kept = (1,) * (rank - len(kept)) + kept
@@ -194,7 +206,7 @@ def _join_broadcast_batches(x: torch.Tensor, y: torch.Tensor, kept: Shape) -> tu
 
     def join(tensor: torch.Tensor) -> torch.Tensor:
         tensor = tensor[(None,) * (rank + 2 - tensor.dim())]
-        return tensor.permute(order).flatten(rank - len(summed), -2)
+        return _joined(tensor.permute(order), rank - len(summed))
 
     return join(x), join(y)
 

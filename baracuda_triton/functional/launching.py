@@ -4,6 +4,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -22,7 +23,7 @@ _PLAN_ORDER = ("a", "b", "d", "c", "bias", "scale_a", "scale_b", "preactivation"
 
 def allocator(device: Device) -> Allocator:
     """The entry to torch's allocator that its compiled graphs use. It takes a third of `torch.empty`'s time."""
-    shortcuts = torch._C._dynamo.guards
+    shortcuts: Any = torch._C._dynamo.guards
     if device.ordinal is None:
         return shortcuts._empty_strided_cpu
     if torch.cuda.device_count() == 1:

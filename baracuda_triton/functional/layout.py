@@ -10,7 +10,7 @@ from ..problem import ALIGNMENT, Device, Grouping, Operand, Problem
 from ..problem.checks import SIZE_LIMIT
 from ..problem.overlap import Window
 from ..vocabulary.kinds import ElementKind
-from .arguments import ACTIVATION_NAMED, Options
+from .arguments import Options
 from .signature import Signature
 
 _ALONG_K = ("b", "scale_b")  # their second last dimension is K, not M
@@ -70,7 +70,7 @@ def problem_of(
         signature.n,
         signature.k,
         **{name: operand(name) for name in memory},
-        activation=ACTIVATION_NAMED.get(options.activation),
+        activation=options.activation_kind,
         gated=bool(options.gated),
         batch=batch.size,
         outer=outer.size,

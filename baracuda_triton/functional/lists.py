@@ -11,10 +11,11 @@ from torch import Tensor
 from ..packing import Packed
 from ..vocabulary.errors import BaracudaError, InvalidProblemError, NotSupportedError
 from .arguments import Fields, Operands, Options, check_tensor, checked_options, real_number, with_precision
+from .calls import find_call
 from .conversion import autocast, unwrap
 from .gradients import Gradients, check_differentiable, refuse_gradient
 from .operators import OPTIONS, below_autograd, is_recorded, plain, register
-from .routing import multiply
+from .routing import is_direct, multiply
 from .signature import Signature, check_device, check_out, signature_of
 from .tables import run_table
 
@@ -34,6 +35,8 @@ def multiply_lists(given: Fields, alpha: float, beta: float, fields: Fields, out
     outs = _one_each("out", out, len(a)) if out is not None else []
     if not a:
         return []
+    if out is None and is_direct() and (direct := _directly(columns, alpha, beta, options)):
+        return direct
     groups = []
     for index, tensors in enumerate(zip(*columns, strict=True)):
         with _naming_group(index):
@@ -45,6 +48,22 @@ def multiply_lists(given: Fields, alpha: float, beta: float, fields: Fields, out
     for target, result in zip(outs, results, strict=False):
         check_out(target, result.shape, result.dtype, result.device)
     return [target.copy_(result) for target, result in zip(outs, results, strict=False)] or results
+
+
+def _directly(columns: Sequence[Sequence[Any]], alpha: float, beta: float, options: Options) -> list[Tensor] | None:
+    """Plain tensors without gradients. Each group is checked through the cache of single products."""
+    groups, signatures = [(*tensors, None) for tensors in zip(*columns, strict=True)], []
+    try:
+        for tensors in groups:
+            found = find_call(tensors, alpha, beta, options, torch.is_grad_enabled())
+            if found is None or found[0].tracked or found[0].signature.batch:
+                return None
+            signatures.append(found[0].signature)
+    except BaracudaError:  # the general route raises it again, and names the group
+        return None
+    if any(len({(x.dtype, x.device) for x in column}) > 1 for column in columns if column[0] is not None):
+        return None
+    return run_table(groups, signatures, alpha, beta, options)
 
 
 @contextlib.contextmanager
@@ -65,7 +84,8 @@ def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:
     if len(value) != count:
         raise InvalidProblemError(f"a has {count} groups but {name} has {len(value)}")
     for index, x in enumerate(value):
-        check_tensor(f"{name}[{index}]", x)
+        if not isinstance(x, Tensor) or name == "out":  # the operands' layouts are checked with their groups
+            check_tensor(f"{name}[{index}]", x)
     return value
 
 
@@ -83,11 +103,11 @@ def _checked(arguments: Fields) -> tuple[list[Operands], list[Signature], Option
     for index, operands in enumerate(groups):
         with _naming_group(index):
             _check_like(operands, groups[0])
-            signatures.append(signature_of(operands, *arguments[-2:], with_precision(options)))
+            signatures.append(signature_of(operands, arguments[-2], arguments[-1], with_precision(options)))
     return groups, signatures, options
 
 
-def _check_like(operands: Operands, first: Operands) -> None:
+def _check_like(operands: Operands, first: Any) -> None:
     if operands.a.dim() != 2 or operands.b.dim() != 2:
         shapes = f"a has shape {tuple(operands.a.shape)} and b has shape {tuple(operands.b.shape)}"
         raise InvalidProblemError(f"{shapes}; both must be 2D")
@@ -104,7 +124,7 @@ def _fake(*arguments: Any) -> list[Tensor]:
 
 def _real(*arguments: Any) -> list[Tensor]:
     groups, signatures, options = _checked((*(list(map(plain, x)) for x in arguments[:6]), *arguments[6:]))
-    return run_table(groups, signatures, *arguments[-2:], options)
+    return run_table(groups, signatures, arguments[-2], arguments[-1], options)
 
 
 def _autograd(*arguments: Any) -> list[Tensor]:

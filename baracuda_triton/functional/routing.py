@@ -32,13 +32,17 @@ def is_watched() -> bool:
     )
 
 
+def is_direct() -> bool:
+    return not (is_watched() or _is_autocasting())
+
+
 def multiply(
     tensors: Fields, alpha: float, beta: float, options: Fields, out: torch.Tensor | None = None
 ) -> torch.Tensor:
     """The product of anything that a user may pass."""
     if type(alpha) is not float or type(beta) is not float:
         alpha, beta = real_number("alpha", alpha), real_number("beta", beta)
-    if not (is_watched() or _is_autocasting()):
+    if is_direct():
         result = _directly(tensors, alpha, beta, options, out)
         if result is not None:
             return result
@@ -86,8 +90,8 @@ def _directly(
     if call.gradients is None:
         call.gradients = Gradients(Operands(*tensors), call.options, multiply)
     if call.gradients.needs_preactivation:
-        return Product.apply(*tensors, alpha, beta, call.gradients, call.run_keeping, addresses)[0]
-    return Product.apply(*tensors, alpha, beta, call.gradients, call.run, addresses)
+        return _record(*tensors, alpha, beta, call.gradients, call.run_keeping, addresses)[0]
+    return _record(*tensors, alpha, beta, call.gradients, call.run, addresses)
 
 
 def _through_operator(operands: Operands, alpha: float, beta: float, options: Options) -> torch.Tensor:
@@ -119,7 +123,7 @@ class Product(torch.autograd.Function):
         gradients, alpha, beta = ctx.recipe
         x, *saved = ctx.saved_tensors
         if x is not None and grad is not None:
-            eager = not is_watched() and type(x) is torch.Tensor
+            eager = not is_watched() and type(x) is type(grad) is torch.Tensor and torch._C._has_storage(grad)
             grad = gradients.through_activation(grad, x, in_place=eager)
             if eager:  # let go of x before the products allocate, as separate nodes would
                 del x
@@ -132,3 +136,5 @@ class Product(torch.autograd.Function):
 
 
 _NO_GRADIENTS = (None,) * 8
+# `Product.apply` without its preparations for torch.func, which direct calls are never under.
+_record = super(torch.autograd.Function, Product).apply

@@ -64,7 +64,8 @@ def multiply(operands: Operands, alpha: float, beta: float, options: Options) ->
         if x is not None and not isinstance(x, DTensor):
             raise InvalidProblemError(f"{name} is a plain tensor among DTensors; it must be a DTensor too")
     a, b, c, bias = operands[:4]
-    divides_k = any(p.is_shard(x.dim() + k) for x, k in ((a, -1), (b, -2)) for p in x.placements)
+    depths: tuple[Any, ...] = ((a, a.dim() - 1), (b, b.dim() - 2))
+    divides_k = any(placement.is_shard(dim) for x, dim in depths for placement in x.placements)
     if not divides_k or _is_linear(operands, options) or operands.offs is not None or not _can_sum(operands, options):
         return _ops.gemm.default(*operands, *options[1:], alpha, beta)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,101 +14,104 @@ from ..problem import ALIGNMENT, Grouping, Operand, Problem, device_for
 from ..problem.checks import SIZE_LIMIT, check_supported
 from ..vocabulary.errors import InvalidProblemError
 from ..vocabulary.preference import PlanPreference
-from .arguments import ACTIVATION_NAMED, Operands, Options
+from .arguments import Fields, Operands, Options
+from .launching import allocator
 from .signature import Signature
 
-_MATRICES = ("a", "b", "d", "c")
 _ANY_LEADING = 1024  # in a problem, in place of the leading dimensions that the table holds
 
 
+class Column(NamedTuple):
+    """One operand of every group."""
+
+    matrices: Sequence[Tensor]  # held until the launch, since some may be copies
+    operand: Operand
+    addresses: list[int]
+    leading: list[int]
+
+
 def run_table(
-    groups: Sequence[Operands], signatures: Sequence[Signature], alpha: float, beta: float, options: Options
+    groups: Sequence[Fields], signatures: Sequence[Signature], alpha: float, beta: float, options: Options
 ) -> list[Tensor]:
-    first, some = groups[0], signatures[0]
-    dense = {"a": first.a.dtype, "b": first.b.dtype, "d": some.dtype}
-    sizes = np.array([(one.m, one.n, one.k) for one in signatures])
-    problem = Problem(
-        device_for(first.a.device),
-        some.a_kind,
-        some.b_kind,
-        *sizes.max(axis=0).tolist(),
-        **{name: Operand(dtype, _ANY_LEADING, 1) for name, dtype in dense.items()},
-        activation=ACTIVATION_NAMED.get(options.activation),
-        gated=options.gated,
+    given = dict(zip(Operands._fields, zip(*groups, strict=True), strict=True))
+    some, home = signatures[0], given["a"][0].device
+    sizes = [(one.m if one.n else 0, one.n, one.k) for one in signatures]
+    ms, ns, ks = zip(*sizes, strict=True)
+    a, b, d = (Operand(dtype, _ANY_LEADING, 1) for dtype in (some.a_kind.dtype, some.b_kind.dtype, some.dtype))
+    problem = Problem(device_for(home), some.a_kind, some.b_kind, max(ms), max(ns), max(ks), a, b, d)
+    check_supported(problem)
+    allocate = allocator(problem.device)
+    results = [allocate(one.shape, (max(one.shape[1], 1), 1), one.dtype) for one in signatures]
+    if not problem.m:
+        return results
+
+    matrices = {"a": given["a"], "b": given["b"], "d": results}
+    if given["c"][0] is not None and beta != 0:
+        matrices["c"] = [c.expand(one.wide_shape) for c, one in zip(given["c"], signatures, strict=True)]
+    columns = {name: _column(name, each, options.gated) for name, each in matrices.items()}
+    lengths = {"bias": ns, "scale_a": [one.m for one in signatures], "scale_b": ns}
+    vectors = {name: _stacked(name, given[name], lengths[name]) for name in lengths if given[name][0] is not None}
+    operands: dict[str, Any] = {name: parts[1] for name, parts in (*columns.items(), *vectors.items())}
+    problem = problem._replace(
+        m=_typical(sum(ms)),
+        n=_typical(sum(ns) // len(ns)),
+        k=_typical(sum(ks) // len(ks)),
+        activation=options.activation_kind,
+        gated=bool(options.gated),
+        batch=len(groups),
         grouping=Grouping.TABLE,
         bare=some.bare,
+        **operands,
     )
-    check_supported(problem)
-    results = [first.a.new_empty(one.shape, dtype=one.dtype) for one in signatures]
-    live = [index for index, result in enumerate(results) if result.numel()]
-    if not live:
-        return results
-    groups, sizes = [groups[index] for index in live], sizes[live]
+    plan = plan_for(problem, PlanPreference(batch_invariant=bool(options.batch_invariant)))
 
-    matrices = {"a": [x.a for x in groups], "b": [x.b for x in groups], "d": [results[index] for index in live]}
-    if first.c is not None and beta != 0:
-        matrices["c"] = [x.c.expand(m, n) for x, (m, n, _) in zip(groups, sizes.tolist(), strict=True)]
-    operands, table = {}, np.zeros((2, len(_MATRICES), len(groups)), np.int64)
-    for row, name in enumerate(matrices):
-        matrices[name], operands[name], table[0, row], table[1, row] = _in_one_layout(
-            name, matrices[name], options.gated
-        )
-    vectors = {}
-    for name, lengths in (("bias", sizes[:, 1]), ("scale_a", sizes[:, 0]), ("scale_b", sizes[:, 1])):
-        if getattr(first, name) is not None:
-            vectors[name], operands[name] = _stacked(name, [getattr(x, name) for x in groups], lengths.tolist())
-
-    # Sizes only guide the choice of tile, and rounding them keeps the number of plans small.
-    m, n, k = map(_rounded_up, (sizes[:, 0].sum(), *sizes[:, 1:].mean(axis=0)))
-    problem = problem._replace(m=m, n=n, k=k, batch=len(groups), **operands)
-    plan = plan_for(problem, PlanPreference(batch_invariant=options.batch_invariant))
-    triples = np.append(sizes, [0] * (sizes.size % 2)).astype(np.int32).view(np.int64)
-    uploaded = _upload(np.append(table, triples), first.a.device)
-    workspace = first.a.new_empty(plan.workspace_bytes, dtype=torch.uint8)
-    a, b, d, c, lda, ldb, ldd, ldc, triples_at = (uploaded.data_ptr() + 8 * len(groups) * row for row in range(9))
-    bias, scale_a, scale_b = (vectors[name].data_ptr() if name in vectors else 0 for name in Operands._fields[3:6])
-    addresses = (a, b, d, c, bias, scale_a, scale_b, 0, triples_at, lda, ldb, ldc, ldd)
-    plan.run(current_stream(problem.device), workspace.data_ptr(), alpha, beta, *addresses)
+    arrays = {name: column.addresses for name, column in columns.items()}
+    arrays |= {"ld" + name: column.leading for name, column in columns.items()}
+    triples = np.array(sizes + [(0, 0, 0)] * (len(sizes) % 2), np.int32).ravel().view(np.int64)
+    table = _upload(np.append(np.array(list(arrays.values()), np.int64), triples), home)
+    addresses = {name: table.data_ptr() + 8 * len(groups) * row for row, name in enumerate([*arrays, "groups"])}
+    addresses |= {name: stacked.data_ptr() for name, (stacked, _) in vectors.items()}
+    workspace = allocate((plan.workspace_bytes,), (1,), torch.uint8)
+    plan.run(current_stream(problem.device), workspace.data_ptr(), alpha, beta, **addresses)
     return results
 
 
-def _rounded_up(size: float) -> int:
-    return min(1 << max(int(size) - 1, 1).bit_length(), SIZE_LIMIT // 2)
+def _typical(size: int) -> int:
+    """A table's sizes only guide the choice of tile, and powers of two keep the number of plans small."""
+    return min(1 << max(size - 1, 1).bit_length(), SIZE_LIMIT // 2)
 
 
-def _in_one_layout(
-    name: str, matrices: list[Tensor], gated: bool
-) -> tuple[list[Tensor], Operand, list[int], list[int]]:
-    """The matrices with their rows, or all with their columns, contiguous; their addresses; their leading dimensions.
-
-    One kernel reads one layout, so those that differ from the rest are copied.
-    """
-
-    def copied(lines: list[Tensor]) -> int:
-        return sum(x.numel() for x in lines if not _has_rows(x))
-
-    turned = [x.mT for x in matrices] if name in ("a", "b") and copied(matrices) else matrices
-    by_columns = copied(turned) < copied(matrices)
-    lines = [x if _has_rows(x) else x.contiguous() for x in (turned if by_columns else matrices)]
-    addresses = [x.data_ptr() for x in lines]
-    if any(x.numel() and not address for x, address in zip(lines, addresses, strict=True)):
+def _column(name: str, matrices: Sequence[Tensor], gated: bool) -> Column:
+    """One kernel reads one layout, so matrices that are laid out unlike the rest are copied."""
+    layouts = [(x.shape, x.stride()) for x in matrices]
+    misfits = [
+        [index for index, (shape, strides) in enumerate(layouts) if strides[dim] != 1 and shape[dim] > 1]
+        for dim in (0, 1)
+    ]
+    by_columns = name in ("a", "b") and len(misfits[0]) < len(misfits[1])
+    inner, outer = (0, 1) if by_columns else (1, 0)
+    matrices = list(matrices)
+    for index in misfits[inner]:
+        x = matrices[index]
+        matrices[index] = x = x.mT.contiguous().mT if by_columns else x.contiguous()
+        layouts[index] = x.shape, x.stride()
+    addresses = [x.data_ptr() for x in matrices]
+    if any(not address and x.numel() for x, address in zip(matrices, addresses, strict=True)):
         raise InvalidProblemError(f"{name} has elements but no memory; its storage may have been freed")
-    leading = [x.stride(0) if x.shape[0] > 1 and x.numel() else x.shape[1] for x in lines]
-    halved = gated and name in ("b", "c") and not by_columns  # the up half must start on a boundary too
-    lengths = [x.shape[1] // (2 if halved else 1) for x in lines]
-    dtype = lines[0].dtype
-    aligned = math.gcd(*addresses, math.gcd(*leading, *lengths) * dtype.itemsize) % ALIGNMENT == 0
+
+    leading = [
+        strides[outer] if shape[outer] > 1 and shape[inner] else shape[inner] or ALIGNMENT for shape, strides in layouts
+    ]
+    halves = 2 if gated and name in ("b", "c") and not by_columns else 1  # the up half must start on a boundary too
+    dtype = matrices[0].dtype
+    unit = math.gcd(*leading, *(shape[inner] // halves for shape, _ in layouts)) * dtype.itemsize
     # Aligned operands may be read through TMA, which cannot repeat a row.
-    aligned &= name == "c" or all(step or not x.numel() for x, step in zip(lines, leading, strict=True))
-    strides = (1, _ANY_LEADING) if by_columns else (_ANY_LEADING, 1)
-    return lines, Operand(dtype, *strides, aligned=aligned), addresses, leading
+    aligned = math.gcd(unit, *addresses) % ALIGNMENT == 0 and (name == "c" or all(leading))
+    row_stride, col_stride = (1, _ANY_LEADING) if by_columns else (_ANY_LEADING, 1)
+    return Column(matrices, Operand(dtype, row_stride, col_stride, aligned=aligned), addresses, leading)
 
 
-def _has_rows(matrix: Tensor) -> bool:
-    return matrix.stride(1) == 1 or matrix.shape[1] <= 1
-
-
-def _stacked(name: str, vectors: list[Tensor], lengths: list[int]) -> tuple[Tensor, Operand]:
+def _stacked(name: str, vectors: Sequence[Tensor], lengths: Sequence[int]) -> tuple[Tensor, Operand]:
     """The groups' biases or scales as the rows of one tensor, in one launch."""
     single = all(x.numel() == 1 for x in vectors)
     width = 1 if single else -(-max(lengths) // ALIGNMENT) * ALIGNMENT

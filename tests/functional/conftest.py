@@ -1,6 +1,9 @@
 import pytest
 import torch
 
+from baracuda_triton.functional import calls, launching, tables
+from baracuda_triton.planning import forget_plans
+
 from .support import Random
 
 
@@ -18,8 +21,6 @@ def host():
 @pytest.fixture
 def poisoned(monkeypatch):
     """Results and workspaces begin full of NaN."""
-    from baracuda_triton.functional import calls, launching
-    from baracuda_triton.planning import forget_plans
 
     def allocator(device):
         def allocate(shape, strides, dtype):
@@ -28,7 +29,7 @@ def poisoned(monkeypatch):
 
         return allocate
 
-    for module in (calls, launching):
+    for module in (calls, launching, tables):
         monkeypatch.setattr(module, "allocator", allocator)
     forget_plans()
     yield

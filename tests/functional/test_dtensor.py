@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import os
 
 import pytest
 import torch
@@ -43,7 +42,6 @@ def check(mesh, expected, collectives=None, function=bt.gemm, **arguments):
 def run(rank, store):
     from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
 
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     timeout = datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2, timeout=timeout)
     mesh = dist.init_device_mesh("cpu", (2,))
@@ -70,5 +68,7 @@ def run(rank, store):
     dist.destroy_process_group()
 
 
-def test_batch_column_and_row_parallel_products(tmp_path):
+def test_batch_column_and_row_parallel_products(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     torch.multiprocessing.spawn(run, (tmp_path / "store",), nprocs=2)

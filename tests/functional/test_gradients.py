@@ -60,6 +60,15 @@ def test_second_derivatives(host, activation, gated):
     assert_same_gradients(of_the_gradients(bt.gemm), of_the_gradients(torch_gemm), **tensors)
 
 
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_gradcheck_with_batched_gradients(host):
+    def layer(x, weight, bias):
+        return bt.linear(x, weight, bias, activation="gelu", gated=True)
+
+    tensors = leaves(host, torch.float64, x=(2, 1, 3), weight=(4, 3), bias=(4,))
+    assert torch.autograd.gradcheck(layer, list(tensors.values()), check_batched_grad=True)
+
+
 @pytest.mark.parametrize("rows", [None, 1, 2])
 def test_the_activations_of_a_weight_only_product(host, rows):
     values = host.integers(6, 64, low=-8, high=7)
@@ -118,7 +127,10 @@ def test_the_preactivation_is_freed_before_the_backward_products(host):
 
 def test_a_retained_graph_and_checkpoints(host):
     x, weight = leaves(host, torch.float32, x=(8, 16), weight=(12, 16)).values()
-    layer = lambda x: bt.linear(x, weight, activation="silu", gated=True).sum()  # noqa: E731
+
+    def layer(x):
+        return bt.linear(x, weight, activation="silu", gated=True).sum()
+
     loss = layer(x)
     expected = torch.autograd.grad(loss, [x, weight], retain_graph=True)
     for again in (loss, checkpoint(layer, x, use_reentrant=False)):
@@ -177,9 +189,9 @@ def test_peak_memory_is_at_most_torchs(random, activation, gated):
     def peak(layer):
         for _ in range(2):  # the first pass allocates cuBLAS's own workspace
             torch.cuda.reset_peak_memory_stats()
-            before = torch.cuda.memory_allocated()
+            before = torch.cuda.memory_stats()["requested_bytes.all.current"]
             torch.autograd.grad(layer(*tensors), tensors, grad)
-        return torch.cuda.max_memory_allocated() - before
+        return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
 
     tensors = list(leaves(random, torch.bfloat16, x=(2048, 512), weight=(2048, 512), bias=(2048,)).values())
     grad = random(2048, 1024 if gated else 2048)

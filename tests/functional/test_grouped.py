@@ -156,7 +156,7 @@ def check_lists(a, b, **keywords):
     ids=["aligned", "odd", "half_aligned"],
 )
 @pytest.mark.parametrize("gated", [False, True])
-def test_lists_take_one_launch(random, sizes, gated):
+def test_lists_take_one_launch(random, sizes, gated, poisoned):
     a, b = [random(m, k) for m, _, k in sizes], [random(k, n) for _, n, k in sizes]
     terms = {"bias": [random(n) for _, n, _ in sizes], "c": [random(m, n) for m, n, _ in sizes]}
     (problem,) = problems_of(check_lists, a, b, **terms, activation="silu", gated=gated)
