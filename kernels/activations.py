@@ -31,9 +31,18 @@ def gelu(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def gelu_tanh(x: tl.tensor) -> tl.tensor:
     # (1 + tanh(u)) / 2 is the sigmoid of 2u, which does not cancel in the tail.
-    return x / (1 + tl.exp(x * (-1.5957691216057308 - 0.07135481627260025 * x * x)))
+    return _times_sigmoid(x, x * (-2.302208198144325 - 0.1029432395800235 * x * x))
 
 
 @triton.jit
 def silu(x: tl.tensor) -> tl.tensor:
-    return x / (1 + tl.exp(-x))
+    return _times_sigmoid(x, x * -1.4426950408889634)
+
+
+@triton.jit
+def _times_sigmoid(x: tl.tensor, power: tl.tensor) -> tl.tensor:
+    """x / (1 + 2^power). Triton's f32 division takes six instructions."""
+    if x.dtype == tl.float64:
+        return x / (1 + tl.exp2(power))
+    else:
+        return x * tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [1 + tl.exp2(power)], x.dtype, True, 1)

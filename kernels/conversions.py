@@ -68,20 +68,16 @@ def narrow(x: tl.tensor, coding: tl.constexpr, dtype: tl.constexpr) -> tl.tensor
     elif x.dtype == dtype or not dtype.is_int():
         return x.to(dtype)
     elif dtype == tl.int32:
-        return _to_int32(x)
+        return tl.inline_asm_elementwise("cvt.rni.sat.s32.f32 $0, $1;", "=r,r", [x], tl.int32, True, 1)
     else:
-        x = tl.minimum(tl.maximum(tl.where(x == x, x, 0.0), dtype.get_int_min_value()), dtype.get_int_max_value())
-        # Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits.
-        return (x + 12582912.0).to(tl.int32, bitcast=True).to(dtype)
+        return tl.inline_asm_elementwise(_round_pair(dtype), "=h,r,r", [x], dtype, True, 2)
 
 
-@triton.jit
-def _to_int32(x: tl.tensor) -> tl.tensor:
-    size = tl.abs(x)
-    size = tl.where(size < 8388608.0, (size + 8388608.0) - 8388608.0, size)
-    whole = tl.where(size < 2147483648.0, size, 0.0).to(tl.int32)
-    whole = tl.where(x < 0, -whole, whole)
-    return tl.where(x >= 2147483648.0, 2147483647, tl.where(x <= -2147483648.0, -2147483648, whole))
+@triton.constexpr_function
+def _round_pair(dtype: tl.dtype) -> str:
+    """Two floats to two bytes. Hopper does all this in one instruction."""
+    pack = f"cvt.pack.sat.{'s8' if dtype.is_int_signed() else 'u8'}.s32.b32 x, y, x, 0;"
+    return f"{{ .reg .b32 x, y; cvt.rni.s32.f32 x, $1; cvt.rni.s32.f32 y, $2; {pack} cvt.u16.u32 $0, x; }}"
 
 
 @triton.jit

@@ -34,6 +34,7 @@ class Spec:
     a_coding: int = 0
     b_coding: int = 0
     round_tf32: bool = False
+    unroll: int = 1
     even_k: bool = False  # K is whole steps, so loads need no mask along it
     exact_depth: int = 0  # sum K in runs of this length, each of which fits int32
     k_remainder: bool = False  # K does not end on a whole vector, so its end is loaded apart
@@ -47,9 +48,13 @@ class Spec:
     piece: int = 0  # how much of the wide side is staged for one store
 
     @property
+    def halves(self) -> int:
+        return 2 if self.gated else 1
+
+    @property
     def tile_width(self) -> int:
         """Columns of D in a tile."""
-        return self.tile_n // 2 if self.gated else self.tile_n
+        return self.tile_n // self.halves
 
     @property
     def b_packing(self) -> int:
@@ -66,23 +71,42 @@ class Spec:
         return (self.tile_n if self.swap else self.tile_m) // self.parts
 
     @property
-    def wide(self) -> int:
+    def used(self) -> int:
+        """The columns of the sums, as the instruction sees them."""
         return self.tile_m if self.swap else self.tile_n
 
-    # The boxes that TMA moves, as (outer, batch, slow, fast).
+    @property
+    def wide(self) -> int:
+        """Triton's tensors are powers of two. The TMA kernel leaves the rest empty, and its `wgmma` is narrowed."""
+        return 1 << (self.used - 1).bit_length()
+
+    # The TMA kernel's buffers, and the boxes that TMA fills them with, as (outer, batch, slow, fast).
 
     @property
-    def a_block(self) -> list[int]:
+    def wide_box(self) -> int:
+        """Lines of the wide operand in one box. Where they are contiguous, a box has at least 128 bytes of them."""
+        lines = self.tile_width if self.gated else self.used & -self.used
+        return lines if (self.a_along_k if self.swap else self.b_along_k) else max(lines, min(64, self.wide))
+
+    @property
+    def wide_boxes(self) -> int:
+        return -(-self.used // self.wide_box)
+
+    @property
+    def a_stage(self) -> list[int]:
         return self._block(self.wide if self.swap else self.tall, self.a_along_k)
 
     @property
-    def b_block(self) -> list[int]:
-        return self._block(self.tall if self.swap else self.tile_width, self.b_along_k)
+    def b_stage(self) -> list[int]:
+        return self._block(self.tall if self.swap else self.wide, self.b_along_k)
 
     @property
-    def b_stage(self) -> list[int]:
-        """Two of `b_block`, side by side, when gated."""
-        return self._block(self.tall if self.swap else self.wide, self.b_along_k)
+    def a_block(self) -> list[int]:
+        return self._block(self.wide_box if self.swap else self.tall, self.a_along_k)
+
+    @property
+    def b_block(self) -> list[int]:
+        return self._block(self.tall if self.swap else self.wide_box, self.b_along_k)
 
     @property
     def d_block(self) -> list[int]:

@@ -66,7 +66,7 @@ def _sum_run(
     whole = depth
     if spec.k_remainder:
         whole = tl.maximum(depth - 1, 0) // REMAINDER * REMAINDER
-    for step in tl.range(ceil_div(whole, spec.tile_k), num_stages=spec.stages):
+    for step in tl.range(ceil_div(whole, spec.tile_k), num_stages=spec.stages, loop_unroll_factor=spec.unroll):
         done = step * spec.tile_k
         sums = _step(sums, inputs, scales, work, k + done, whole - done, None, spec.tile_k, spec)
     if spec.k_remainder:

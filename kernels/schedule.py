@@ -112,7 +112,7 @@ def _bounds(group: tl.tensor, extent: Extent, spec: tl.constexpr) -> tl.tuple:
         k, depth = _span(group, extent, extent.k)
     elif spec.grouping == "table":
         rows = _table_size(group, extent, 0)
-        cols = _table_size(group, extent, 1) // (spec.tile_n // spec.tile_width)
+        cols = _table_size(group, extent, 1) // spec.halves
         # Dividing and multiplying tells the compiler that whole vectors can be moved.
         cols = cols // extent.n_multiple * extent.n_multiple
         depth = _table_size(group, extent, 2) // extent.k_multiple * extent.k_multiple

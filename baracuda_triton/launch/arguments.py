@@ -27,7 +27,7 @@ TRITON_TYPES = {
     torch.float8_e5m2: "u8",
 }
 
-Instruction = Literal["u8", "s4", "u4", "b1"]
+Instruction = Literal["s8", "u8", "s4", "u4", "b1"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,7 +104,8 @@ class Kernel:
     stages: int
     gpu: int  # the capability that the binary is for
     target: int  # the capability whose instructions it uses
-    instruction: Instruction | None = None  # what the bytes of an s8 product really hold
+    instruction: Instruction | None = None  # what the bytes of an 8-bit product really hold
+    width: int | None = None  # the columns that `wgmma` is narrowed to
     max_registers: int | None = None
 
     @functools.cached_property

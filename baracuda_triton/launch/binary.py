@@ -15,6 +15,5 @@ class Binary(NamedTuple):
     cubin: bytes
     threads: int
     shared_memory: int
-    scratch_per_block: int
     parameter_sizes: list[int]  # in bytes, from the PTX
     boxes: list[Box]  # one for each descriptor

@@ -1,16 +1,14 @@
 """From a `Kernel` to a cubin. Needs no GPU."""
 
-import hashlib
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.compiler import ASTSource, make_backend
 from triton.experimental.gluon._runtime import GluonASTSource
-from triton.runtime.cache import get_cache_manager
 
 from ..kernels.hopper.layouts import shared_layout
 from ..problem import ALIGNMENT
@@ -33,42 +31,37 @@ from .lock import TRITON_LOCK
 _DESCRIPTOR_TYPES = TRITON_TYPES | {torch.float8_e4m3fn: "fp8e4nv", torch.float8_e5m2: "fp8e5"}
 
 
-def compile_kernel(kernel: Kernel) -> Any:
-    """Triton's `CompiledKernel`, with every stage's text in `.asm`."""
+class Compiled(NamedTuple):
+    binary: Binary
+    ptx: str
+
+
+def compile_kernel(kernel: Kernel) -> Compiled:
+    target = GPUTarget("cuda", kernel.gpu, 32)
+    options = {
+        "arch": f"sm{kernel.target}",
+        "num_warps": kernel.warps,
+        "num_stages": kernel.stages,
+        "maxnreg": kernel.max_registers,
+        "enable_fp_fusion": True,
+        "enable_reflect_ftz": True,  # only the exponentials of the activations see it
+        "sanitize_overflow": False,
+    }
     with TRITON_LOCK:
-        source = _source(kernel)
-        target = GPUTarget("cuda", kernel.gpu, 32)
-        options = {
-            "arch": f"sm{kernel.target}",
-            "num_warps": kernel.warps,
-            "num_stages": kernel.stages,
-            "maxnreg": kernel.max_registers,
-            "enable_fp_fusion": True,
-            "enable_reflect_ftz": False,
-            "sanitize_overflow": False,
-        }
-        compiled = triton.compile(source, target, options)
-        if kernel.instruction:
-            override = _cached_file(rewrite(compiled.asm["ptx"], kernel.instruction, kernel.gpu))
-            compiled = triton.compile(source, target, options | {"ir_override": override})
-        return compiled
+        compiled = triton.compile(_source(kernel), target, options)
+    metadata, cubin = compiled.metadata, compiled.asm["cubin"]
+    ptx = rewrite(compiled.asm["ptx"], kernel)
+    if ptx != compiled.asm["ptx"]:
+        backend = make_backend(target)
+        cubin = backend.make_cubin(ptx, {}, backend.parse_options(options), kernel.gpu)
+    boxes = [Box(box["block_size"], box["swizzle"]) for box in getattr(metadata, "tensordesc_meta", None) or ()]
+    return Compiled(Binary(metadata.name, cubin, 32 * metadata.num_warps, metadata.shared, _parameter_sizes(ptx), boxes), ptx)
 
 
-def build_binary(kernel: Kernel) -> Binary:
-    compiled = compile_kernel(kernel)
-    metadata = compiled.metadata
-    entry = re.search(r"\.entry [^(]*\(([^)]*)\)", compiled.asm["ptx"])
-    assert entry, "the PTX has no entry point"
-    parameters = re.findall(r"\.param[^,]*?\.[bfsu](\d+)\b[^,\[]*(?:\[(\d+)\])?", entry[1])
-    return Binary(
-        name=metadata.name,
-        cubin=compiled.asm["cubin"],
-        threads=32 * metadata.num_warps,
-        shared_memory=metadata.shared,
-        scratch_per_block=metadata.global_scratch_size,
-        parameter_sizes=[int(bits) // 8 * int(count or 1) for bits, count in parameters],
-        boxes=[Box(box["block_size"], box["swizzle"]) for box in getattr(metadata, "tensordesc_meta", None) or ()],
-    )
+def _parameter_sizes(ptx: str) -> list[int]:
+    declarations = ptx.partition(".entry ")[2].partition(")")[0]
+    found = re.findall(r"\.param[^,]*?\.[bfsu](\d+)\b[^,\[]*(?:\[(\d+)\])?", declarations)
+    return [int(bits) // 8 * int(count or 1) for bits, count in found]
 
 
 def type_name(argument: Any) -> str:
@@ -102,8 +95,3 @@ def _source(kernel: Kernel) -> ASTSource:
         elif isinstance(argument, Integer) and argument.multiple_of > 1:
             hints[path] = [["tt.divisibility", argument.multiple_of]]
     return (GluonASTSource if function.is_gluon() else ASTSource)(function, signature, constants, hints)
-
-
-def _cached_file(ptx: str) -> str:
-    """Triton's cache key holds an override's path and not its content, so the path is a hash."""
-    return get_cache_manager(hashlib.sha256(ptx.encode()).hexdigest()).put(ptx, "rewritten.ptx")

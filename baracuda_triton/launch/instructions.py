@@ -1,14 +1,17 @@
-"""Tensor-core instructions that Triton does not emit: u8, 4-bit and 1-bit products.
+"""Tensor-core instructions that Triton does not emit: u8, 4-bit and 1-bit products, and `wgmma` of any width.
 
-They take the same bytes in the same registers as the s8 instruction, so a kernel is compiled for s8 and the
-instruction is then replaced in its PTX.
+Each takes the same bytes in the same registers as one that it does emit, which is replaced in the PTX.
 """
 
 import functools
 import re
+from collections.abc import Callable
 
-from .arguments import Instruction
+from .arguments import Instruction, Kernel
 
+Replacement = str | Callable[[re.Match[str]], str]
+
+_FP8 = ".f32.e4m3.e4m3"
 _S8 = "mma.sync.aligned.m16n8k32.row.col.satfinite.s32.s8.s8.s32"
 _BITS = "mma.sync.aligned.m16n8k256.row.col.s32.b1.b1.s32"
 _S8_STATEMENT = re.escape(_S8) + r"\s*" + r",\s*".join([r"\{([^}]*)\}"] * 4) + ";"
@@ -30,17 +33,35 @@ _IN_TWO = {
 }
 
 
-def rewrite(ptx: str, instruction: Instruction, gpu: int) -> str:
-    products = len(re.findall(r"mma\.sync|wgmma\.mma_async|dp4a", ptx))
-    if instruction == "u8":
-        ptx, replaced = re.subn(r"(mma\S*)\.s8\.s8", r"\1.u8.u8", ptx)
-    elif gpu < 90:
-        ptx, replaced = re.subn(re.escape(_S8), _NATIVE[instruction], ptx)
-    else:
-        ptx, replaced = re.subn(_S8_STATEMENT, functools.partial(_in_two, *_IN_TWO[instruction]), ptx)
-    if not 0 < replaced == products:
-        raise RuntimeError(f"Triton did not emit the s8 instruction that the {instruction} product is made from")
+def rewrite(ptx: str, kernel: Kernel) -> str:
+    if kernel.instruction:
+        ptx = _replace_all(ptx, *_integer_rule(ptx, kernel.instruction, kernel.gpu))
+    if kernel.width:
+        ptx = _replace_all(ptx, r"(wgmma\S*m64n)\d+(\S*)\s*\{([^}]*)\}", functools.partial(_narrowed, kernel.width))
     return ptx
+
+
+def _replace_all(ptx: str, pattern: str, replacement: Replacement) -> str:
+    rewritten, replaced = re.subn(pattern, replacement, ptx)
+    if not 0 < replaced == len(re.findall(r"mma\.sync|wgmma\.mma_async|dp4a", ptx)):
+        raise RuntimeError("Triton did not emit the instruction that this product is made from")
+    return rewritten
+
+
+def _integer_rule(ptx: str, instruction: Instruction, gpu: int) -> tuple[str, Replacement]:
+    if _FP8 in ptx:  # its last two operands negate A and B, which integers cannot
+        return re.escape(_FP8) + r"([^;]*), 1, 1;", rf".s32.{instruction}.{instruction}\1;"
+    if instruction == "u8":
+        return r"(mma\S*)\.s8\.s8", r"\1.u8.u8"
+    if gpu < 90:
+        return re.escape(_S8), _NATIVE[instruction]
+    return _S8_STATEMENT, functools.partial(_in_two, *_IN_TWO[instruction])
+
+
+def _narrowed(width: int, statement: re.Match[str]) -> str:
+    """A thread holds half as many sums as the instruction has columns, in their order."""
+    sums = ",".join(statement[3].split(",")[: width // 2])
+    return f"{statement[1]}{width}{statement[2]} {{{sums}}}"
 
 
 def _in_two(product: str, recipes: list[tuple[str, str]], statement: re.Match[str]) -> str:

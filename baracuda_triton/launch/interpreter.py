@@ -87,6 +87,7 @@ def interpreting(instruction: Instruction | None) -> Iterator[None]:
         patch(JITFunction, "__call__", lambda function, *args, **kwargs: _rewritten(function.fn)(*args, **kwargs))
         patch(tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item()))
         patch(tl, "range", _range)
+        patch(tl, "inline_asm_elementwise", _inline_asm)
         patch(builder, "get_bf16", lambda _, value: _cast(None, _scalar(value, np.float32, "fp32").handle, tl.bfloat16), )
         patch(builder, "create_fsub", _subtract)
         patch(builder, "create_masked_load", functools.partialmethod(_load, builder.create_masked_load))
@@ -108,6 +109,19 @@ def _rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
 def _range(*bounds: Any, **hints: Any) -> Iterator[tl.tensor]:
     """A counter is a tensor in compiled code, so it is one here."""
     return (_scalar(index, np.int32, "i32") for index in range(*bounds))
+
+
+def _inline_asm(text: str, constraints: str, inputs: list[tl.tensor], dtype: tl.dtype, is_pure: bool, pack: int) -> Any:
+    if not is_pure:
+        return None  # it prefetches, or waits for another kernel
+    x, storage = inputs[0].handle.data.astype(np.float64), interpreter._get_np_dtype(dtype)
+    if "rcp.approx" in text:
+        result = 1 / x
+    elif "cvt.rni" in text:
+        result = np.rint(np.nan_to_num(x)).clip(np.iinfo(storage).min, np.iinfo(storage).max)
+    else:
+        raise NotImplementedError(text)
+    return tl.tensor(TensorHandle(result.astype(storage), dtype), inputs[0].type.with_element_ty(dtype))
 
 
 def _numbers(handle: TensorHandle) -> np.ndarray:
@@ -142,7 +156,7 @@ def _dot(
     left, right = _numbers(a), _numbers(b).T
     if precision.name == "TF32":
         left, right = ((side.view(np.int32) & ~0x1FFF).view(np.float32) for side in (left, right))
-    if instruction:
+    if instruction not in (None, "s8"):
         left, right = _unpacked(left, instruction), _unpacked(right, instruction)
     # Every output is summed alike, wherever it stands: BLAS would not promise that.
     product = np.einsum("ik,jk->ij", left.astype(np.float64, order="C"), right.astype(np.float64, order="C"))
@@ -151,7 +165,7 @@ def _dot(
     return TensorHandle((product + sums.data).astype(sums.data.dtype), sums.dtype.scalar)
 
 
-def _unpacked(stored: np.ndarray, instruction: Instruction) -> np.ndarray:
+def _unpacked(stored: np.ndarray, instruction: Instruction | None) -> np.ndarray:
     """The values that a rewritten instruction sees in its bytes."""
     if instruction == "s4":
         return np.concatenate([(stored << 4) >> 4, stored >> 4], 1)

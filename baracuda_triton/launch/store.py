@@ -85,9 +85,9 @@ def _read(kernel: Kernel) -> Binary | None:
 
 
 def _compile(kernel: Kernel) -> Binary:
-    from .compiler import build_binary  # imports Gluon, which a warm start does without
+    from .compiler import compile_kernel  # imports Gluon, which a warm start does without
 
-    binary = build_binary(kernel)
+    binary = compile_kernel(kernel).binary
     fields = binary._asdict() | {"cubin": base64.b64encode(binary.cubin).decode()}
     get_cache_manager(_key(kernel)).put(json.dumps(fields), _FILE)
     return binary

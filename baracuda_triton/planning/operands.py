@@ -63,5 +63,4 @@ def descriptor_argument(
         outer = (problem.outer, operand.outer_stride) if operand.outer_stride else (1, leading)
         batch = (problem.batch, operand.batch_stride) if operand.batch_stride else (1, leading)
     shape, strides = zip(outer, batch, (rows, leading), (cols, 1), strict=True)
-    dtype = torch.int8 if operand.dtype == torch.uint8 else operand.dtype
-    return Descriptor(place, shape, strides, dtype, tuple(block), round_tf32)
+    return Descriptor(place, shape, strides, operand.dtype, tuple(block), round_tf32)

@@ -100,6 +100,7 @@ def pointer_spec(product: Product) -> Spec:
     return replace(
         base_spec(problem, config.tile_m, config.tile_n, results.gated),
         tile_k=fit.step_depth(problem, config) // a.side.kind.packing,
+        unroll=fit.unroll(problem, config),
         stages=config.stages,
         swap=config.swap,
         tf32=problem.arithmetic.math is MathPrecision.TF32,
@@ -191,6 +192,8 @@ def _tma_launch(product: Product) -> Launch:
         piece=fit.store_piece(problem, config),
     )
 
+    integers = not a.side.operand.dtype.is_floating_point
+
     def source(input: Input, block: list[int]) -> Any:
         side = input.side
         if side.along_k:
@@ -198,6 +201,7 @@ def _tma_launch(product: Product) -> Launch:
         else:
             operand, rows, cols = transposed(side.operand), side.depth, side.lines
         ragged = problem.grouping is Grouping.DEPTH
+        operand = operand._replace(dtype=torch.float8_e4m3fn) if integers else operand
         return descriptor_argument(problem, Located(operand, input.place), rows, cols, block, ragged=ragged, round_tf32=tf32)
 
     in_table = problem.grouping is Grouping.TABLE
@@ -214,7 +218,8 @@ def _tma_launch(product: Product) -> Launch:
         arguments,
         sm_count if in_table else blocks,
         warps=4,
-        instruction=_INSTRUCTIONS.get(a.side.kind),
+        instruction=_INSTRUCTIONS.get(a.side.kind, "s8") if integers else None,
+        width=spec.used if spec.used < spec.wide else None,
         max_registers={1: 128, 2: 168, 3: 128}[spec.consumers],
     )
     return replace(launch, scratch=Place("workspace")) if in_table else launch

@@ -16,6 +16,7 @@ from .product import Input, Product, base_spec, extent_of, input_arguments, laun
 from .results import Results, final_results, partial_results
 
 _FINISH = DeviceFunction("pointer_gemm", "finish_sums")
+_PACK_ROWS = 32
 _RESCUE = Config("pointer", 64, 64, 16, warps=4, stages=2)
 
 
@@ -52,7 +53,7 @@ def _pack(problem: Problem, config: Config, name: str, staged: Staged, place: Pl
         # A holds its parts smallest first, and B largest first: see `_products_of_parts`.
         plane_stride = Integer(-copy.depth if name == "a" else copy.depth, vector)
         place = place.shifted((SPLIT_PARTS - 1) * copy.depth * target.dtype.itemsize if name == "a" else 0)
-    tile_m, tile_n = (8, 256) if source.col_stride == 1 else (64, 64)
+    tile_m, tile_n = (_PACK_ROWS // source.dtype.itemsize, 256) if source.col_stride == 1 else (64, max(64, 128 // source.dtype.itemsize))
     outer, batch = problem.outer if target.outer_stride else 1, problem.batch if target.batch_stride else 1
     arguments = (
         matrix_argument(Located(source, Place(name)), coding=NIBBLE_CODINGS[side.kind] if widens else 0),

@@ -15,7 +15,7 @@ class Operand(NamedTuple):
     """Where an operand's elements lie. Strides count stored elements, and a stride of 0 repeats.
 
     Element (i, j) of batch (o, b) is at `o * outer_stride + b * batch_stride + i * row_stride + j * col_stride`.
-    Vectors are matrices too: a bias has `row_stride == 0`, and per-row scales have `col_stride == 0`.
+    Vectors are matrices too: a bias by column has `row_stride == 0`, and per-row scales have `col_stride == 0`.
     4-bit and 1-bit operands are packed along K, and their stride along K counts bytes.
     """
 

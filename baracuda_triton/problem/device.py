@@ -54,10 +54,13 @@ KNOWN_GPUS = {
 
 def device_for(device: torch.device | str | None = None) -> Device:
     """Describe a torch device; by default the current GPU, or the host where there is none."""
-    device = torch.device(device if device is not None else "cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        device = torch.device(device if device is not None else "cuda" if torch.cuda.is_available() else "cpu")
+    except RuntimeError:
+        raise NotSupportedError(f"{device!r} is not a device: use cpu, cuda, or cuda:0 and so on") from None
     if device.type == "cpu":
         return HOST
-    if device.type != "cuda" or not torch.cuda.is_available() or torch.version.hip:
+    if device.type != "cuda" or (device.index or 0) >= torch.cuda.device_count() or torch.version.hip:
         raise NotSupportedError(f"device {device} is not supported: use an NVIDIA GPU of this machine, or the CPU")
     return _gpu(torch.cuda.current_device() if device.index is None else device.index)
 

@@ -75,16 +75,18 @@ def _tma_obstacle(problem: Problem, config: Config) -> str | None:
     if config.warps not in ((8,) if config.pingpong else (4, 8, 12)) or config.stages < 2:
         return "it has one to three groups of four warps (two in ping-pong), and two stages or more"
     tall, wide = part_shape(config)
-    if tall not in (64, 128) or not _powers_of_two(wide, config.tile_k) or not 16 <= wide <= 256:
-        return "a warp group takes 64 or 128 lines by a power of two from 16 to 256"
+    if tall not in (64, 128) or not _powers_of_two(config.tile_k) or wide not in range(16, 257, 16):
+        return "a warp group takes 64 or 128 lines by a multiple of 16 up to 256"
     if (config.tile_n if config.swap else config.tile_m) % tall or not 32 <= config.tile_k * _size(problem, config) <= 256:
         return "the tile does not divide among the warp groups, or its depth is not 32 to 256 bytes"
-    if tall * wide > (128 * 128 if config.warps == 8 and not promotes(problem) else 64 * 128):
+    if tall * wide > (64 * 128 if config.warps != 8 else 64 * 192 if promotes(problem) else 128 * 128):
         return "the sums would not fit in registers"
-    if problem.gated and (config.swap or wide < 128):
+    if problem.gated and (config.swap or wide not in (128, 256)):
         return "gate and up must lie in one thread's registers"
     if problem.preactivation and problem.preactivation.dtype != problem.d.dtype:
         return "both results must have one type"
+    if max(problem.m, problem.n) > SIZE_LIMIT - 512:
+        return "the corner of a piece could pass 2^31"
     if problem.k == 0 or (config.split == 1 and sums_in_runs(problem)):
         return "K is empty, or its sum could overflow"
     return None
@@ -123,6 +125,10 @@ def step_depth(problem: Problem, config: Config) -> int:
     return problem.scale_group or config.tile_k
 
 
+def unroll(problem: Problem, config: Config) -> int:
+    return max(1, config.tile_k // step_depth(problem, config))
+
+
 def slice_depth(problem: Problem, config: Config) -> int:
     return round_up(ceil_div(problem.k, config.split), max(step_depth(problem, config), 32 * problem.a_kind.packing))
 
@@ -137,7 +143,7 @@ def store_piece(problem: Problem, config: Config) -> int:
     """How much of the wide side the TMA kernel stages for one store: 128 bytes for each tall line."""
     final = config.split == 1 and not problem.split_f32
     wide = part_shape(config)[1] // (2 if problem.gated and final else 1)
-    return min(wide, 128 // (problem.d.dtype.itemsize if final else 4))
+    return min(wide & -wide, 128 // (problem.d.dtype.itemsize if final else 4))
 
 
 def tile_count(problem: Problem, config: Config) -> int:
@@ -152,7 +158,9 @@ def tile_count(problem: Problem, config: Config) -> int:
 
 def stage_bytes(problem: Problem, config: Config) -> int:
     a_bits, b_bits = (8 * operand.read.kind.dtype.itemsize // operand.read.kind.packing for operand in _staged(problem, config))
-    return (config.tile_m * a_bits + config.tile_n * b_bits) * step_depth(problem, config) // 8
+    rows, cols = config.tile_m, config.tile_n
+    rows, cols = (1 << (rows - 1).bit_length(), cols) if config.swap else (rows, 1 << (cols - 1).bit_length())
+    return (rows * a_bits + cols * b_bits) * step_depth(problem, config) * unroll(problem, config) // 8
 
 
 def _staged(problem: Problem, config: Config) -> tuple[Staged, Staged]:

@@ -8,13 +8,29 @@ Tile = tuple[int, int, int, int, int, str]
 
 _TMA_LARGE: list[Tile] = [
     (128, 256, 128, 8, 4, ""),
-    (256, 128, 128, 8, 4, ""),
+    (256, 128, 128, 8, 4, "swap"),
+    (128, 224, 128, 8, 4, ""),
+    (224, 128, 128, 8, 4, "swap"),
+    (128, 208, 128, 8, 4, ""),
+    (208, 128, 128, 8, 4, "swap"),
+    (64, 192, 128, 8, 4, "pingpong"),
     (128, 128, 128, 8, 5, "pingpong"),
     (64, 256, 128, 8, 4, "pingpong"),
 ]
 # These hold at most 64 sums a thread, which leaves room to promote them.
 _TMA_MEDIUM: list[Tile] = [
-    (192, 128, 128, 12, 4, ""),
+    (128, 192, 128, 8, 4, ""),
+    (192, 128, 128, 8, 4, "swap"),
+    (128, 160, 128, 8, 4, ""),
+    (160, 128, 128, 8, 4, "swap"),
+    (128, 96, 128, 8, 6, ""),
+    (96, 128, 128, 8, 6, "swap"),
+    (128, 64, 256, 8, 4, ""),
+    (128, 48, 256, 8, 4, ""),
+    (128, 32, 256, 8, 5, ""),
+    (64, 128, 256, 8, 4, "swap"),
+    (48, 128, 256, 8, 4, "swap"),
+    (64, 96, 128, 4, 4, ""),
     (128, 192, 128, 12, 4, "swap"),
     (128, 128, 128, 8, 6, ""),
     (64, 128, 128, 8, 8, "pingpong"),
@@ -24,6 +40,7 @@ _TMA_MEDIUM: list[Tile] = [
 ]
 _TMA_THIN: list[Tile] = [
     (64, 64, 256, 4, 6, ""),
+    (64, 48, 256, 4, 6, ""),
     (64, 32, 256, 4, 4, ""),
     (64, 16, 256, 4, 5, ""),
     (32, 128, 256, 8, 5, "swap"),
@@ -97,7 +114,14 @@ _WEIGHTS: list[Tile] = [  # bytes of the activations
     (16, 64, 512, 4, 4, "swap"),
     (16, 32, 512, 2, 4, "swap"),
     (8, 64, 512, 4, 4, "swap"),
+    (8, 64, 1024, 4, 3, "swap"),
+    (16, 64, 1024, 4, 3, "swap"),
+    (8, 32, 1024, 2, 3, "swap"),
+    (8, 128, 512, 4, 4, "swap"),
 ]
+
+
+_FEW_TMA: list[list[Tile]] = [[], [(128, 256, 128, 8, 4, ""), (128, 192, 128, 8, 4, ""), (128, 128, 128, 8, 6, ""), (64, 64, 128, 4, 6, "")]]
 
 
 def search_space(arch: ArchSku) -> dict[str, list[Config]]:
@@ -113,11 +137,11 @@ def search_space(arch: ArchSku) -> dict[str, list[Config]]:
         "tf32": _configs("tma", tma, 32) + _configs("pointer", pointer[:-1] + _GEMV, 32),
         "fp8": _configs("tma", [tile for tile in tma if tile not in _TMA_LARGE], 8, 128)
         + _configs("pointer", promoted, 8, 128),
-        "int4": _configs("tma", tma[:1] + tma[6:11:2], 8)
+        "int4": _configs("tma", _FEW_TMA[hopper], 8)
         + _configs("pointer", pointer[-11::2] + _POINTER_LARGE[2:3], 4),
         "1-bit": _configs("pointer", _POINTER_LARGE[4:6] + thin[::2], 1),
         "f32": _configs("pointer", _F32 + _GEMV, 32),
-        "split f32": _configs("tma", tma[4:11:2], 16)
+        "split f32": _configs("tma", _FEW_TMA[hopper][1:], 16)
         + [config._replace(pack=True) for config in _configs("pointer", _POINTER_LARGE[4:5] + thin[:1], 16)]
         + _configs("pointer", _F32[5::4] + _F32[-1:] + _GEMV, 32),
         "f64": _configs("pointer", _F64 + _GEMV, 64),

@@ -6,6 +6,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warp
 
 from ..addressing import shifted
 from ..dependent_launch import await_previous_kernel, prefetch_operands
+from ..epilogue import prefetch_vectors
 from ..parameters import Epilogue, Extent, Matrix, Pipeline
 from ..schedule import LANES, ceil_div, count_tiles, first_cursor, locate
 from .layouts import lanes_layout, sums_layout
@@ -28,18 +29,20 @@ def consume(
     """Work on this consumer's part of every tile of the block; in ping-pong, on the whole of every other tile."""
     part: gl.constexpr = 0 if spec.pingpong else consumer
     lanes = gl.arange(0, LANES, lanes_layout(LANES, 4))
+    threads = gl.arange(0, LANES, gl.BlockedLayout([1], [32], [4], [0]))
     cursor = first_cursor()
     position = 0
     count = 0
     stores = 0
     if spec.prefetch and consumer == 0:
         first, _ = locate(gl.program_id(0), cursor, extent, lanes, spec)
-        prefetch_operands(a, b, first, gl.arange(0, LANES, gl.BlockedLayout([1], [32], [4], [0])), spec)
+        prefetch_operands(a, b, first, threads, spec)
     await_previous_kernel(spec)
     for tile in range(gl.program_id(0), count_tiles(extent, lanes, spec), gl.num_programs(0)):
         work, cursor = locate(tile, cursor, extent, lanes, spec)
         steps = ceil_div(work.depth, spec.tile_k)
         if not spec.pingpong or count % 2 == consumer:
+            prefetch_vectors(epilogue, work, threads, spec)
             if spec.pingpong:
                 # Barriers count phases modulo 2, so nobody may wait for a stage a whole round early.
                 mbarrier.wait(pipeline.turn.index(consumer), (count // 2 & 1) ^ (1 - consumer))
@@ -55,11 +58,10 @@ def consume(
 def _multiply(
     pipeline: Pipeline, first: gl.tensor, steps: gl.tensor, part: gl.constexpr, consumer: gl.constexpr, spec: gl.constexpr
 ) -> gl.tensor:
-    dtype: gl.constexpr = gl.int32 if spec.accumulator == "int32" else gl.float32
-    zeros = gl.full((spec.tall, spec.wide), 0, dtype, sums_layout(spec, pipeline.wide.dtype))
+    zeros = gl.full((spec.tall, spec.wide), 0, gl.float32, sums_layout(spec, pipeline.wide.dtype))
     sums = zeros if spec.promote else warpgroup_mma_init(zeros)
     stage, phase = place_of(first, spec)
-    previous = stage
+    previous = 0  # not `stage`: Triton carries a variable round a loop only if it sees its value change
     for step in range(steps):
         mbarrier.wait(pipeline.full.index(stage), phase)
         tall = _as_operand(pipeline.tall.index(stage * spec.parts + part), spec.b_along_k if spec.swap else spec.a_along_k)
@@ -79,7 +81,8 @@ def _multiply(
     if not spec.promote:
         sums = warpgroup_mma_wait(0, (sums,))
         mbarrier.arrive(pipeline.empty.index(previous), pred=steps > 0)
-    return sums
+    # Integers are compiled as fp8, whose instruction Triton knows in every width, and the instruction then replaced.
+    return sums.to(gl.int32, bitcast=True) if spec.accumulator == "int32" else sums
 
 
 @gluon.jit

@@ -13,8 +13,7 @@ def shared_layout(block: list[int], dtype: gl.dtype) -> gl.NVMMASharedLayout:
 
 @gluon.constexpr_function
 def sums_layout(spec: Spec, dtype: gl.dtype) -> gl.NVMMADistributedLayout:
-    width = min(spec.wide, 128) if dtype.is_int() else spec.wide  # Triton's integer instructions stop short of 256
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 256 // dtype.primitive_bitwidth])
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, spec.wide, 256 // dtype.primitive_bitwidth])
 
 
 @gluon.constexpr_function

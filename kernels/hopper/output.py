@@ -33,7 +33,7 @@ def write_part(
     layout: gl.constexpr = gates[0].type.layout
     i = gl.arange(0, height, gl.SliceLayout(1, layout))[:, None]
     j = gl.arange(0, width, gl.SliceLayout(0, layout))[None, :]
-    for index in gl.static_range(len(gates)):
+    for index in gl.static_range(_count(len(gates), height if spec.swap else width, spec)):
         at = shifted(work, index * height if spec.swap else 0, 0 if spec.swap else index * width)
         result, preactivations = evaluate((gates[index], ups[index]), epilogue, at, i, j, spec)
         for half in gl.static_range(len(preactivations)):
@@ -59,7 +59,7 @@ def _write(
     width: gl.constexpr = staging.shape[4]
     layout: gl.constexpr = row_layout(width, matrix.vector)
     pieces = _cut(values, height, width)
-    for index in gl.static_range(len(pieces)):
+    for index in gl.static_range(_count(len(pieces), spec.piece, spec)):
         at = shifted(work, index * height if spec.swap else 0, 0 if spec.swap else index * width)
         buffer = staging.index(2 * consumer + stores % 2)
         stores += 1
@@ -76,6 +76,12 @@ def _write(
             barrier()
             async_store(descriptor, coordinates(descriptor, at, at.row, at.rows, at.col, spec.grouping == "rows"), buffer)
     return stores
+
+
+@gluon.constexpr_function
+def _count(pieces: int, length: int, spec: gl.constexpr) -> int:
+    """How many of the pieces hold results."""
+    return min(pieces, -(-spec.used // length))
 
 
 @gluon.jit

@@ -30,7 +30,7 @@ def produce(a_tiles: tma.tensor_descriptor, b_tiles: tma.tensor_descriptor, a: M
                 used, parity = place_of(earlier, spec)
                 mbarrier.wait(pipeline.full.index(used), parity)
             a_made = describe(a, work, work.row + work.rows, True, gl.constexpr(spec.a_block))
-            b_made = describe(b, work, (work.col + work.cols) * (2 if spec.gated else 1), False, gl.constexpr(spec.b_block))
+            b_made = describe(b, work, (work.col + work.cols) * spec.halves, False, gl.constexpr(spec.b_block))
         for step in range(ceil_div(work.depth, spec.tile_k)):
             mbarrier.wait(pipeline.empty.index(stage), phase ^ 1)
             _fill(a_made if spec.grouping == "table" else a_tiles, b_made if spec.grouping == "table" else b_tiles, work, step * spec.tile_k, pipeline, stage, spec)
@@ -49,17 +49,17 @@ def _fill(
     spec: gl.constexpr,
 ) -> None:
     landed = pipeline.full.index(stage)
-    mbarrier.expect(landed, (spec.tile_m + spec.tile_n) * spec.tile_k * a.dtype.primitive_bitwidth // 8)
+    lines: gl.constexpr = spec.parts * spec.tall + spec.wide_boxes * spec.wide_box
+    mbarrier.expect(landed, lines * spec.tile_k * a.dtype.primitive_bitwidth // 8)
 
     wide = pipeline.wide.index(stage)
-    if spec.swap:
-        _load_a(a, work, 0, done, wide, landed, spec)
-    elif spec.gated:
-        lines: gl.constexpr = 2 if spec.b_along_k else 3
-        _load_b(b, work, work.col, done, wide.slice(0, spec.tile_width, lines), landed, spec)
-        _load_b(b, work, up_column(work), done, wide.slice(spec.tile_width, spec.tile_width, lines), landed, spec)
-    else:
-        _load_b(b, work, work.col, done, wide, landed, spec)
+    axis: gl.constexpr = 2 if (spec.a_along_k if spec.swap else spec.b_along_k) else 3
+    for box in gl.static_range(gl.constexpr(spec.wide_boxes)):
+        target = wide if spec.wide_box == spec.wide else wide.slice(box * spec.wide_box, spec.wide_box, axis)
+        if spec.swap:
+            _load_a(a, work, box * spec.wide_box, done, target, landed, spec)
+        else:
+            _load_b(b, work, up_column(work) if spec.gated and box else work.col + box * spec.wide_box, done, target, landed, spec)
     for part in gl.static_range(gl.constexpr(spec.parts)):
         tall = pipeline.tall.index(stage * spec.parts + part)
         if spec.swap:

@@ -21,12 +21,13 @@ def tma_gemm(
             gl.inline_asm_elementwise("prefetch.param.tensormap [tma_gemm_param_18]; // $0", "=r", [], gl.int32, is_pure=False, pack=1)
     a_type: gl.constexpr = a.address.dtype.element_ty if spec.grouping == "table" else a_tiles.dtype
     b_type: gl.constexpr = b.address.dtype.element_ty if spec.grouping == "table" else b_tiles.dtype
-    a_ring = _buffers(spec.stages * (1 if spec.swap else spec.parts), gl.constexpr(spec.a_block), a_type)
+    a_ring = _buffers(spec.stages * (1 if spec.swap else spec.parts), gl.constexpr(spec.a_stage), a_type)
     b_ring = _buffers(spec.stages * (spec.parts if spec.swap else 1), gl.constexpr(spec.b_stage), b_type)
     staging = _buffers(2 * spec.consumers, gl.constexpr(spec.d_block), epilogue.d.address.dtype.element_ty)
     full = _barriers(spec.stages, 1)
     empty = _barriers(spec.stages, spec.parts)
-    turn = _barriers(2, 1)
+    # Memory that is never used goes to something else, which a barrier set up there would corrupt.
+    turn = _barriers(2, 1) if spec.pingpong else full
     pipeline = Pipeline(b_ring if spec.swap else a_ring, a_ring if spec.swap else b_ring, full, empty, turn)
     fence_async_shared()
 

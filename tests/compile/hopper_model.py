@@ -117,10 +117,12 @@ def multiply(a, b, sums, use_acc=True, is_async=True):
     result = tensor(np.empty_like(start), sums.dtype)
 
     def finish():
-        operands = (TensorHandle(tile.data, tile.dtype) for tile in (a, b))
+        integers = interpreter.interpreter_builder.create_dot.args
+        operands = (TensorHandle(tile.data.view(np.int8), tl.int8) if any(integers) else TensorHandle(tile.data, tile.dtype) for tile in (a, b))
+        addend = TensorHandle(start.view(np.int32) if any(integers) else start, sums.dtype)
         precision = SimpleNamespace(name="TF32" if a.dtype == tl.float32 else "IEEE")
-        product = interpreter.interpreter_builder.create_dot(*operands, TensorHandle(start, sums.dtype), precision, 0)
-        result.handle.data[...] = product.data
+        product = interpreter.interpreter_builder.create_dot(*operands, addend, precision, 0)
+        result.handle.data[...] = product.data.view(np.float32)
 
     role.products.append(finish)
     return result

@@ -1,1 +1,0 @@
-"""Device code. It knows nothing of plans or of torch."""
