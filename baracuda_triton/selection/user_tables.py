@@ -74,11 +74,8 @@ def layout_of(problem: Problem) -> str:
 
 
 def table_path(device: Device, folder: str | os.PathLike[str] | None = None) -> Path:
-    folder = folder or os.environ.get(FOLDER_VARIABLE)
-    if not folder:
-        import platformdirs
-
-        folder = platformdirs.user_config_dir("baracuda-triton")
+    usual = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "baracuda-triton")
+    folder = folder or os.environ.get(FOLDER_VARIABLE) or usual
     return Path(os.path.expanduser(folder), _file_name(device)).absolute()
 
 

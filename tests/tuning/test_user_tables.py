@@ -113,7 +113,6 @@ def test_a_table_is_read_once(path):
 
 
 def test_the_default_folder_is_the_users_own(monkeypatch, tmp_path):
-    pytest.importorskip("platformdirs")
     monkeypatch.delenv(FOLDER_VARIABLE)
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     assert table_path(HOST) == tmp_path / "baracuda-triton" / "CPU.sm80.json"
