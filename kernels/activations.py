@@ -45,4 +45,6 @@ def _times_sigmoid(x: tl.tensor, power: tl.tensor) -> tl.tensor:
     if x.dtype == tl.float64:
         return x / (1 + tl.exp2(power))
     else:
-        return x * tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [1 + tl.exp2(power)], x.dtype, True, 1)
+        return x * tl.inline_asm_elementwise(
+            "rcp.approx.ftz.f32 $0, $1;", "=r,r", [1 + tl.exp2(power)], x.dtype, True, 1
+        )

@@ -36,15 +36,35 @@ def as_fp8(stored: tl.tensor, coding: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def unpack_nibbles(stored: tl.tensor, coding: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
-    """The two 4-bit values of each byte, along the last dimension."""
+    """The two 4-bit values of each byte as f16 or bf16, along the last dimension."""
     # With its sign bit flipped, a signed value reads 8 too high.
     offset: tl.constexpr = 8 if coding == S4 else 0
     # Written into the last bits of 128 in bf16, or 1024 in f16, a nibble adds itself: no conversion is needed.
-    base_bits: tl.constexpr = 0x4300 if dtype == tl.bfloat16 else 0x6400 if dtype == tl.float16 else 0
-    base: tl.constexpr = 128 if dtype == tl.bfloat16 else 1024 if dtype == tl.float16 else 0
-    pair = ((stored.to(tl.uint8, bitcast=True).to(tl.int32) * 0x1001) & 0xF000F) ^ ((base_bits + offset) * 0x10001)
+    base_bits: tl.constexpr = 0x4300 if dtype == tl.bfloat16 else 0x6400
+    base: tl.constexpr = 128 if dtype == tl.bfloat16 else 1024
+    pair = tl.inline_asm_elementwise(
+        _spread((base_bits + offset) * 0x10001), "=r,=r,=r,=r,r", [stored], tl.int32, True, 4
+    )
     both = tl.reshape(tl.join(pair.to(tl.int16), (pair >> 16).to(tl.int16)), (stored.shape[0], 2 * stored.shape[1]))
-    return both.to(dtype, bitcast=dtype.is_floating()) - (base + offset)
+    return both.to(dtype, bitcast=True) - (base + offset)
+
+
+@triton.jit
+def nibbles_to_bytes(stored: tl.tensor, coding: tl.constexpr) -> tl.tensor:
+    """Each byte's two values as two s8, in an int16."""
+    pair = (stored.to(tl.int32) << 4 | stored) & 0xF0F
+    if coding == S4:
+        pair += (pair & 0x808) * 30  # 8 * 30 fills the high nibble
+    return pair.to(tl.int16)
+
+
+@triton.constexpr_function
+def _spread(flip: int) -> str:
+    """For each of four bytes, (byte * 0x1001 & 0xF000F) ^ flip: two instructions, where the compiler takes four."""
+    each = (
+        f"prmt.b32 ${i}, $4, high, {0x400 + 0x101 * i}; lop3.b32 ${i}, ${i}, 0xF000F, {flip}, 0x6A;" for i in range(4)
+    )
+    return f"{{ .reg .b32 high; shr.u32 high, $4, 4; {' '.join(each)} }}"
 
 
 @triton.jit
@@ -70,7 +90,7 @@ def narrow(x: tl.tensor, coding: tl.constexpr, dtype: tl.constexpr) -> tl.tensor
     elif dtype == tl.int32:
         return tl.inline_asm_elementwise("cvt.rni.sat.s32.f32 $0, $1;", "=r,r", [x], tl.int32, True, 1)
     else:
-        return tl.inline_asm_elementwise(_round_pair(dtype), "=h,r,r", [x], dtype, True, 2)
+        return tl.inline_asm_elementwise(_round_pair(dtype), "=h,r,r", [x], dtype.scalar, True, 2)
 
 
 @triton.constexpr_function

@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 
 from .addressing import pointers, select_matrix
-from .conversions import round_to_tf32, unpack_nibbles, widen
-from .parameters import S4, U4, Extent, Matrix
+from .conversions import nibbles_to_bytes, round_to_tf32, widen
 from .dependent_launch import await_previous_kernel
+from .parameters import S4, U4, Extent, Matrix
 from .schedule import first_cursor, locate
 
 
@@ -18,19 +18,17 @@ def pack(source: Matrix, target: Matrix, extent: Extent, plane_stride: tl.tensor
     """
     work, _ = locate(tl.program_id(0), first_cursor(), extent, None, spec)
     await_previous_kernel(spec)
-    packing: tl.constexpr = 2 if source.coding == S4 or source.coding == U4 else 1
     i = tl.arange(0, spec.tile_m)[:, None]
-    j = tl.arange(0, spec.tile_n // packing)[None, :]
-    origin = pointers(select_matrix(source, work), work.row, work.col // packing, i, j)
-    values = tl.load(origin, mask=(i < work.rows) & (j * packing < work.cols), other=0)
-    if packing == 2:
-        values = unpack_nibbles(values, source.coding, tl.int8)
+    j = tl.arange(0, spec.tile_n)[None, :]
+    origin = pointers(select_matrix(source, work), work.row, work.col, i, j)
+    values = tl.load(origin, mask=(i < work.rows) & (j < work.cols), other=0)
+    if source.coding == S4 or source.coding == U4:
+        values = nibbles_to_bytes(values, source.coding)
     elif source.coding != target.coding:
         values = widen(values, source.coding, tl.float16, False)
     if spec.round_tf32:
         values = round_to_tf32(values)
 
-    j = tl.arange(0, spec.tile_n)[None, :]
     destination = pointers(select_matrix(target, work), work.row, work.col, i, j)
     inside = (i < work.rows) & (j < extent.k - work.col)
     if plane_stride is None:

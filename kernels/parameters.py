@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-
 # What bytes hold, where Triton has no type for it. Numbers, since Triton's tuples cannot carry strings.
 PLAIN, E4M3, E5M2, S4, U4 = (tl.constexpr(code) for code in range(5))
 FROM_TABLE = tl.constexpr(-1)  # in place of a stride
+RAGGED_ROWS = tl.constexpr(2**30)
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,6 @@ class Spec:
     gated: bool = False
     swap: bool = False  # N is the tall side of the instruction
     overlap_launch: bool = False  # programmatic dependent launch
-    prefetch: bool = False
-    experiment: int = 0
     accumulator: str = "fp32"
     tf32: bool = False
     promote: bool = False  # sum each step of K apart, then add it outside the tensor core
@@ -45,6 +43,7 @@ class Spec:
     pingpong: bool = False
     a_along_k: bool = True  # whether K is the contiguous dimension
     b_along_k: bool = True
+    overlap_edges: bool = False  # some results are written twice, alike; not where C might be D
     piece: int = 0  # how much of the wide side is staged for one store
 
     @property

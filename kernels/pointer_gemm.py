@@ -5,10 +5,10 @@ import triton.language as tl
 
 from .addressing import pointers, select_matrix
 from .conversions import clamp_to_int32
+from .dependent_launch import await_previous_kernel
 from .epilogue import prefetch_vectors, write_results
 from .parameters import Epilogue, Extent, Matrix, Work
 from .pointer_loop import sum_products, tile_columns
-from .dependent_launch import await_previous_kernel, prefetch_operands
 from .schedule import LANES, count_tiles, first_cursor, locate
 
 
@@ -19,8 +19,6 @@ def pointer_gemm(a: Matrix, b: Matrix, scales: Matrix, extent: Extent, epilogue:
     cursor = first_cursor()
     if spec.grouping == "none":
         work, cursor = locate(tl.program_id(0), cursor, extent, lanes, spec)
-        if spec.prefetch:
-            prefetch_operands(a, b, work, lanes, spec)
         await_previous_kernel(spec)
         _tile(a, b, scales, extent, epilogue, work, lanes, spec)
     else:
@@ -31,7 +29,16 @@ def pointer_gemm(a: Matrix, b: Matrix, scales: Matrix, extent: Extent, epilogue:
 
 
 @triton.jit
-def _tile(a: Matrix, b: Matrix, scales: Matrix, extent: Extent, epilogue: Epilogue, work: Work, lanes: tl.tensor, spec: tl.constexpr) -> None:
+def _tile(
+    a: Matrix,
+    b: Matrix,
+    scales: Matrix,
+    extent: Extent,
+    epilogue: Epilogue,
+    work: Work,
+    lanes: tl.tensor,
+    spec: tl.constexpr,
+) -> None:
     prefetch_vectors(epilogue, work, lanes, spec)
     write_results(sum_products(a, b, scales, extent, work, spec), epilogue, work, spec)
 

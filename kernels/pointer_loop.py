@@ -68,13 +68,12 @@ def _sum_run(
         whole = tl.maximum(depth - 1, 0) // REMAINDER * REMAINDER
     for step in tl.range(ceil_div(whole, spec.tile_k), num_stages=spec.stages, loop_unroll_factor=spec.unroll):
         done = step * spec.tile_k
-        sums = _step(sums, inputs, scales, work, k + done, whole - done, None, spec.tile_k, spec)
+        sums = _step(sums, inputs, scales, work, k + done, whole - done, None, True, spec)
     if spec.k_remainder:
-        last: tl.constexpr = spec.tile_k if spec.wide == 1 else REMAINDER
         last_byte = extent.last_byte
         if extent.last_byte is not None:
             last_byte = tl.where(k + depth == extent.k, last_byte, -1)
-        sums = _step(sums, inputs, scales, work, k + whole, depth - whole, last_byte, last, spec)
+        sums = _step(sums, inputs, scales, work, k + whole, depth - whole, last_byte, False, spec)
     if spec.wide == 1:
         sums = tl.sum(sums, 1, keep_dims=True)
     return sums.T if spec.swap else sums
@@ -89,17 +88,17 @@ def _step(
     k: tl.tensor,
     left: tl.tensor,
     last_byte: tl.tensor,
-    length: tl.constexpr,
+    in_loop: tl.constexpr,
     spec: tl.constexpr,
 ) -> tl.tensor:
-    """Add the products of `length` values of K from `k` on, of which `left` exist."""
+    """Add the products of one step of the loop, or of K's remainder. From `k` on, `left` values exist."""
     by_element: tl.constexpr = spec.wide == 1
     i, i_inside = _lines(tl.arange(0, spec.tile_m), work.rows, spec.row_vector)
     j, j_inside = tile_columns(work, spec)
     a_k_axis: tl.constexpr = 1 if by_element or not spec.swap else 0
     b_k_axis: tl.constexpr = 1 if by_element or spec.swap else 0
-    a_tile = _load(inputs.a, work.row, i, i_inside, k, left, last_byte, length, 1, a_k_axis, spec)
-    b_tile = _load(inputs.b, work.col, j, j_inside, k, left, last_byte, length, spec.b_packing, b_k_axis, spec)
+    a_tile = _load(inputs.a, work.row, i, i_inside, k, left, last_byte, in_loop, 1, a_k_axis, spec)
+    b_tile = _load(inputs.b, work.col, j, j_inside, k, left, last_byte, in_loop, spec.b_packing, b_k_axis, spec)
     a_tile = _operand(a_tile, spec.a_coding, inputs, spec)
     b_tile = _operand(b_tile, spec.b_coding, inputs, spec)
     tall = b_tile if spec.swap else a_tile
@@ -128,17 +127,18 @@ def _load(
     k: tl.tensor,
     left: tl.tensor,
     last_byte: tl.tensor,
-    length: tl.constexpr,
+    in_loop: tl.constexpr,
     packing: tl.constexpr,
     k_axis: tl.constexpr,
     spec: tl.constexpr,
 ) -> tl.tensor:
     """Rows `first + lines` of a matrix whose columns are K, with K along `k_axis`, and zeros outside."""
+    length: tl.constexpr = spec.tile_k if in_loop or spec.wide == 1 else REMAINDER
     ks = tl.expand_dims(tl.arange(0, length // packing), 1 - k_axis)
     source = pointers(matrix, first, k // packing, tl.expand_dims(lines, k_axis), ks)
     mask = tl.expand_dims(inside, k_axis)
     if not spec.even_k:
-        mask &= ks * packing < left
+        mask &= ks < (left // packing if in_loop else (left + (packing - 1)) // packing)
     tile = tl.load(source, mask=mask, other=0)
     if last_byte is not None:
         tile = tl.where(ks == left - 1, tile & last_byte.to(tile.dtype), tile)

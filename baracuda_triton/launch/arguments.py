@@ -10,7 +10,21 @@ import torch
 
 # What a run is given, in order. A launch names these; offsets into the workspace are added by the runner.
 SCALAR_SLOTS = ("alpha", "beta")
-ADDRESS_SLOTS = ("a", "b", "d", "c", "bias", "scale_a", "scale_b", "preactivation", "groups", "lda", "ldb", "ldc", "ldd")
+ADDRESS_SLOTS = (
+    "a",
+    "b",
+    "d",
+    "c",
+    "bias",
+    "scale_a",
+    "scale_b",
+    "preactivation",
+    "groups",
+    "lda",
+    "ldb",
+    "ldc",
+    "ldd",
+)
 
 # fp8 travels as bytes, and so does u8 where the instruction is rewritten.
 TRITON_TYPES = {
@@ -72,6 +86,7 @@ class Descriptor:
     place: Place = field(compare=False, repr=False)
     shape: tuple[int, ...] = field(compare=False, repr=False)
     strides: tuple[int, ...] = field(compare=False, repr=False)
+    span: int = field(compare=False, repr=False)  # bytes that the tensor really covers
     dtype: torch.dtype
     block: tuple[int, ...]
     round_tf32: bool = field(default=False, compare=False, repr=False)

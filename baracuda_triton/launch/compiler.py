@@ -55,7 +55,9 @@ def compile_kernel(kernel: Kernel) -> Compiled:
         backend = make_backend(target)
         cubin = backend.make_cubin(ptx, {}, backend.parse_options(options), kernel.gpu)
     boxes = [Box(box["block_size"], box["swizzle"]) for box in getattr(metadata, "tensordesc_meta", None) or ()]
-    return Compiled(Binary(metadata.name, cubin, 32 * metadata.num_warps, metadata.shared, _parameter_sizes(ptx), boxes), ptx)
+    return Compiled(
+        Binary(metadata.name, cubin, 32 * metadata.num_warps, metadata.shared, _parameter_sizes(ptx), boxes), ptx
+    )
 
 
 def _parameter_sizes(ptx: str) -> list[int]:

@@ -78,7 +78,10 @@ class GpuRunner:
                     tensor_map = driver.TensorMap(argument, next(boxes))
                     self._maps.append((tensor_map, _SLOTS.index(place.slot), place.offset))
                     cells += [tensor_map.location, *map(self._constant, argument.shape + argument.strides)]
-        cells += [self._cell(launch.scratch, driver.TENSOR_MAP_BYTES) if launch.scratch else self._constant(0), self._constant(0)]
+        cells += [
+            self._cell(launch.scratch, driver.TENSOR_MAP_BYTES) if launch.scratch else self._constant(0),
+            self._constant(0),
+        ]
         config = driver.launch_config(binary, launch.blocks, launch.overlap)
         return config, byref(config), function, (c_void_p * len(cells))(*cells)
 
@@ -113,6 +116,8 @@ def _load(kernel: Kernel, device: Device) -> tuple[Binary, c_void_p]:
         if binary.parameter_sizes != parameter_sizes(kernel):
             raise InternalError("this version of Triton passes kernel parameters in a way that is not supported")
         if binary.shared_memory > device.shared_memory:
-            raise InternalError(f"the kernel needs {binary.shared_memory} bytes of shared memory, of {device.shared_memory}")
+            raise InternalError(
+                f"the kernel needs {binary.shared_memory} bytes of shared memory, of {device.shared_memory}"
+            )
         _loaded[key] = (binary._replace(cubin=b""), driver.load_function(binary))
     return _loaded[key]

@@ -6,6 +6,7 @@ and mend what the interpreter gets wrong: bf16, fp8, tf32, and loops to a run-ti
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -88,7 +89,11 @@ def interpreting(instruction: Instruction | None) -> Iterator[None]:
         patch(tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item()))
         patch(tl, "range", _range)
         patch(tl, "inline_asm_elementwise", _inline_asm)
-        patch(builder, "get_bf16", lambda _, value: _cast(None, _scalar(value, np.float32, "fp32").handle, tl.bfloat16), )
+        patch(
+            builder,
+            "get_bf16",
+            lambda _, value: _cast(None, _scalar(value, np.float32, "fp32").handle, tl.bfloat16),
+        )
         patch(builder, "create_fsub", _subtract)
         patch(builder, "create_masked_load", functools.partialmethod(_load, builder.create_masked_load))
         patch(builder, "cast_impl", _cast)
@@ -119,6 +124,8 @@ def _inline_asm(text: str, constraints: str, inputs: list[tl.tensor], dtype: tl.
         result = 1 / x
     elif "cvt.rni" in text:
         result = np.rint(np.nan_to_num(x)).clip(np.iinfo(storage).min, np.iinfo(storage).max)
+    elif flip := re.search(r"0xF000F, (\d+)", text):
+        result = ((x.astype(np.int64) & 0xFF) * 0x1001 & 0xF000F) ^ int(flip[1])
     else:
         raise NotImplementedError(text)
     return tl.tensor(TensorHandle(result.astype(storage), dtype), inputs[0].type.with_element_ty(dtype))
@@ -137,7 +144,9 @@ def _cast(builder: Any, source: TensorHandle, target: Any, rounding: Any = None)
     return TensorHandle(bits.numpy(), target.scalar)
 
 
-def _load(builder: Any, load: Callable[..., TensorHandle], pointers: TensorHandle, mask: TensorHandle, *rest: Any) -> TensorHandle:
+def _load(
+    builder: Any, load: Callable[..., TensorHandle], pointers: TensorHandle, mask: TensorHandle, *rest: Any
+) -> TensorHandle:
     """A comparison of scalars turns into integers when it is broadcast, which a mask may not be."""
     return load(builder, pointers, TensorHandle(mask.data.astype(bool), tl.int1), *rest)
 
@@ -151,7 +160,13 @@ def _subtract(builder: Any, left: TensorHandle, right: TensorHandle) -> TensorHa
 
 
 def _dot(
-    builder: Any, instruction: Instruction | None, a: TensorHandle, b: TensorHandle, sums: TensorHandle, precision: Any, _: Any
+    builder: Any,
+    instruction: Instruction | None,
+    a: TensorHandle,
+    b: TensorHandle,
+    sums: TensorHandle,
+    precision: Any,
+    _: Any,
 ) -> TensorHandle:
     left, right = _numbers(a), _numbers(b).T
     if precision.name == "TF32":

@@ -32,7 +32,9 @@ def binary_for(kernel: Kernel) -> Binary:
     try:
         return _read(kernel) or _compile(kernel)
     except OSError as error:
-        raise InternalError(f"cannot use the compile cache ({error}); set TRITON_CACHE_DIR to a writable folder") from error
+        raise InternalError(
+            f"cannot use the compile cache ({error}); set TRITON_CACHE_DIR to a writable folder"
+        ) from error
     except Exception as error:
         raise InternalError(f"compiling {kernel.function.name} failed: {error}") from error
 
@@ -81,7 +83,9 @@ def _read(kernel: Kernel) -> Binary | None:
     if path is None:
         return None
     fields = json.loads(Path(path).read_text())
-    return Binary(**fields | {"cubin": base64.b64decode(fields["cubin"]), "boxes": [Box(*box) for box in fields["boxes"]]})
+    return Binary(
+        **fields | {"cubin": base64.b64decode(fields["cubin"]), "boxes": [Box(*box) for box in fields["boxes"]]}
+    )
 
 
 def _compile(kernel: Kernel) -> Binary:
@@ -99,5 +103,8 @@ def _key(kernel: Kernel) -> str:
 
 @functools.cache
 def _source_digest() -> str:
-    sources = [*sorted((_PACKAGE / "kernels").rglob("*.py")), *(_PACKAGE / "launch" / name for name in ("compiler.py", "instructions.py"))]
+    sources = [
+        *sorted((_PACKAGE / "kernels").rglob("*.py")),
+        *(_PACKAGE / "launch" / name for name in ("compiler.py", "instructions.py")),
+    ]
     return hashlib.sha256(b"".join([triton.__version__.encode(), *(path.read_bytes() for path in sources)])).hexdigest()

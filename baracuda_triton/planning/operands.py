@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..kernels.parameters import E4M3, E5M2, FROM_TABLE, S4, U4, Matrix
+from ..kernels.parameters import E4M3, E5M2, FROM_TABLE, RAGGED_ROWS, S4, U4, Matrix
 from ..launch.arguments import Descriptor, Integer, Place, Pointer
 from ..problem import ALIGNMENT, Operand, Problem
 from ..problem.sides import vector_length
@@ -23,9 +23,7 @@ class Located(NamedTuple):
     in_table: bool = False  # `place` holds the address of each group's matrix
 
 
-def matrix_argument(
-    located: Located, *, dtype: torch.dtype | None = None, coding: int = 0, vector: int = 1
-) -> Matrix:
+def matrix_argument(located: Located, *, dtype: torch.dtype | None = None, coding: int = 0, vector: int = 1) -> Matrix:
     """`vector` is for the TMA kernel's stores through pointers."""
     operand, place, in_table = located
     unit = ALIGNMENT // operand.dtype.itemsize
@@ -50,17 +48,25 @@ def size_argument(value: int, unit: int = 1, bits: int = 32) -> Integer:
 
 
 def descriptor_argument(
-    problem: Problem, located: Located, rows: int, cols: int, block: list[int], *, ragged: bool, round_tf32: bool = False
+    problem: Problem,
+    located: Located,
+    rows: int,
+    cols: int,
+    block: list[int],
+    *,
+    ragged: bool,
+    round_tf32: bool = False,
 ) -> Descriptor:
     """TMA's view of a row-major operand: (outer, batch, rows, cols). `kernels.hopper.windows` explains `ragged`."""
     operand, place, _ = located
     assert operand.col_stride == 1 and vector_length(operand) > 1
     leading = operand.row_stride
+    outer = (problem.outer, operand.outer_stride) if operand.outer_stride else (1, leading)
+    batch = (problem.batch, operand.batch_stride) if operand.batch_stride else (1, leading)
+    dimensions = [outer, batch, (rows, leading), (cols, 1)]
+    span = operand.dtype.itemsize * (1 + sum((size - 1) * stride for size, stride in dimensions))
     if ragged:
-        place = place.shifted(-rows * leading * operand.dtype.itemsize)
-        outer, batch = (1, leading), (rows + 1, leading)
-    else:
-        outer = (problem.outer, operand.outer_stride) if operand.outer_stride else (1, leading)
-        batch = (problem.batch, operand.batch_stride) if operand.batch_stride else (1, leading)
-    shape, strides = zip(outer, batch, (rows, leading), (cols, 1), strict=True)
-    return Descriptor(place, shape, strides, operand.dtype, tuple(block), round_tf32)
+        many = RAGGED_ROWS.value
+        dimensions[:3] = (many + 1, 2**64 // many - leading), (many + 1, leading), (many, leading)
+    shape, strides = zip(*dimensions, strict=True)
+    return Descriptor(place, shape, strides, span, operand.dtype, tuple(block), round_tf32)

@@ -88,4 +88,6 @@ def compile_plans(plans: Iterable[Plan], progress: bool = False) -> None:
 
 @functools.cache
 def _say_it_is_slow() -> None:
-    warnings.warn("CPU tensors run in Triton's interpreter, which is for trying and testing: this will be slow", stacklevel=5)
+    warnings.warn(
+        "CPU tensors run in Triton's interpreter, which is for trying and testing: this will be slow", stacklevel=5
+    )

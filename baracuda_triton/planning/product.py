@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..kernels.parameters import Epilogue, Extent, Matrix, Spec
+from ..kernels.parameters import Extent, Matrix, Spec
 from ..launch.arguments import TRITON_TYPES, DeviceFunction, Instruction, Integer, Kernel, Launch, Place, Pointer
-from ..problem import ALIGNMENT, Grouping, Problem
-from ..problem.sides import Side, transposed, vector_length
+from ..problem import Grouping, Problem
+from ..problem.sides import Side, transposed
 from ..selection import Config, fit
 from ..selection.staging import reads_vectors
 from ..vocabulary.kinds import ArchSku, ElementKind, MathPrecision
@@ -46,18 +46,26 @@ def product_launch(product: Product) -> Launch:
 
 
 def launch_of(
-    problem: Problem, function: DeviceFunction, arguments: tuple[Any, ...], blocks: int, warps: int, stages: int = 1, **rest: Any
+    problem: Problem,
+    function: DeviceFunction,
+    arguments: tuple[Any, ...],
+    blocks: int,
+    warps: int,
+    stages: int = 1,
+    **rest: Any,
 ) -> Launch:
     """The last argument is the `Spec`."""
     device = problem.device
     hopper = device.arch is ArchSku.SM90A
     target = rest.pop("target", problem.device.target)
-    arguments = (*arguments[:-1], replace(arguments[-1], overlap_launch=hopper, experiment=EXPERIMENT))
+    arguments = (*arguments[:-1], replace(arguments[-1], overlap_launch=hopper))
     return Launch(Kernel(function, arguments, warps, stages, device.capability, target, **rest), blocks, hopper)
 
 
 def base_spec(problem: Problem, tile_m: int, tile_n: int, gated: bool) -> Spec:
-    accumulator = {torch.int32: "int32"}.get(problem.arithmetic.accumulator) or TRITON_TYPES[problem.arithmetic.accumulator]
+    accumulator = {torch.int32: "int32"}.get(problem.arithmetic.accumulator) or TRITON_TYPES[
+        problem.arithmetic.accumulator
+    ]
     return Spec(tile_m, tile_n, grouping=problem.grouping.value, gated=gated, accumulator=accumulator)
 
 
@@ -106,9 +114,6 @@ def pointer_spec(product: Product) -> Spec:
         tf32=problem.arithmetic.math is MathPrecision.TF32,
         promote=product.promote,
         native_fp8=problem.device.has_fp8,
-        prefetch=_prefetches(product),
-        a_along_k=a.side.along_k,
-        b_along_k=b.side.along_k,
         a_coding=a_matrix.coding,
         b_coding=b_matrix.coding,
         round_tf32=product.round_tf32,
@@ -132,15 +137,6 @@ def input_arguments(product: Product) -> tuple[Matrix, Matrix]:
     )
 
 
-EXPERIMENT = 0
-
-
-def _prefetches(product: Product) -> bool:
-    problem, _, a, b = product[:4]
-    plain = problem.grouping is Grouping.NONE and problem.device.arch is ArchSku.SM90A
-    return plain and bool(EXPERIMENT & 4) and reads_vectors(problem, "a", a.side) and reads_vectors(problem, "b", b.side)
-
-
 def _k_vector(product: Product) -> int:
     """What K must be a multiple of, in stored elements of A, for no load to straddle its end."""
     problem, _, a, b = product[:4]
@@ -149,7 +145,7 @@ def _k_vector(product: Product) -> int:
         for name, side in (("a", a.side), ("b", b.side))
         if side.along_k and reads_vectors(problem, name, side)
     ]
-    return max(vectors, default=1)
+    return max([b.side.kind.packing // a.side.kind.packing, *vectors])
 
 
 def _last_bits(product: Product) -> int:
@@ -159,8 +155,16 @@ def _last_bits(product: Product) -> int:
 
 def _pointer_launch(product: Product) -> Launch:
     problem, config = product[:2]
-    scales = matrix_argument(Located(problem.scale_b, Place("scale_b"))) if problem.scale_group and problem.scale_b else None
-    arguments = (*input_arguments(product), scales, extent_of(product), product.results.epilogue(), pointer_spec(product))
+    scales = (
+        matrix_argument(Located(problem.scale_b, Place("scale_b"))) if problem.scale_group and problem.scale_b else None
+    )
+    arguments = (
+        *input_arguments(product),
+        scales,
+        extent_of(product),
+        product.results.epilogue(),
+        pointer_spec(product),
+    )
     blocks = fit.tile_count(problem, config)
     if problem.grouping is not Grouping.NONE:
         # A table's sizes are only hints, so it never gets fewer blocks than would fill the GPU.
@@ -172,7 +176,9 @@ def _pointer_launch(product: Product) -> Launch:
         # `wgmma` has no 4-bit form, and Triton feeds it widened weights through narrow loads.
         target = min(target, 89)
     function = DeviceFunction("pointer_gemm", "pointer_gemm")
-    return launch_of(problem, function, arguments, blocks, config.warps, config.stages, instruction=instruction, target=target)
+    return launch_of(
+        problem, function, arguments, blocks, config.warps, config.stages, instruction=instruction, target=target
+    )
 
 
 def _tma_launch(product: Product) -> Launch:
@@ -188,7 +194,7 @@ def _tma_launch(product: Product) -> Launch:
         pingpong=config.pingpong,
         a_along_k=a.side.along_k,
         b_along_k=b.side.along_k,
-        prefetch=_prefetches(product),
+        overlap_edges="c" not in results.operands,
         piece=fit.store_piece(problem, config),
     )
 
@@ -202,15 +208,25 @@ def _tma_launch(product: Product) -> Launch:
             operand, rows, cols = transposed(side.operand), side.depth, side.lines
         ragged = problem.grouping is Grouping.DEPTH
         operand = operand._replace(dtype=torch.float8_e4m3fn) if integers else operand
-        return descriptor_argument(problem, Located(operand, input.place), rows, cols, block, ragged=ragged, round_tf32=tf32)
+        return descriptor_argument(
+            problem, Located(operand, input.place), rows, cols, block, ragged=ragged, round_tf32=tf32
+        )
 
     in_table = problem.grouping is Grouping.TABLE
-    sources = (None, None) if in_table else (source(a, spec.a_block), source(b, spec.b_block))
+    sources = input_arguments(product) if in_table else (source(a, spec.a_block), source(b, spec.b_block))
     layout = problem._replace(outer=config.split) if config.split > 1 else problem
-    arguments = (*sources, results.descriptors(layout, spec.d_block), *input_arguments(product), extent_of(product), results.epilogue(staged=True), spec)
+    arguments = (
+        *sources,
+        extent_of(product),
+        results.epilogue(staged=True),
+        results.descriptors(layout, spec.d_block),
+        spec,
+    )
     sm_count = problem.device.sm_count
     # A lone consumer leaves registers for a second block, and for the next kernel to start early.
-    resident = 2 if spec.consumers == 1 and 2 * fit.shared_memory(problem, config) <= problem.device.shared_memory else 1
+    resident = (
+        2 if spec.consumers == 1 and 2 * fit.shared_memory(problem, config) <= problem.device.shared_memory else 1
+    )
     blocks = min(fit.tile_count(problem, config), resident * sm_count)
     launch = launch_of(
         problem,
@@ -220,6 +236,6 @@ def _tma_launch(product: Product) -> Launch:
         warps=4,
         instruction=_INSTRUCTIONS.get(a.side.kind, "s8") if integers else None,
         width=spec.used if spec.used < spec.wide else None,
-        max_registers={1: 128, 2: 168, 3: 128}[spec.consumers],
+        max_registers=128 if spec.consumers == 1 else 168,
     )
     return replace(launch, scratch=Place("workspace")) if in_table else launch

@@ -55,7 +55,10 @@ class Results:
                 return None
             located = located._replace(place=located.place.shifted(half * width * operand.dtype.itemsize))
             descriptor = descriptor_argument(layout, located, problem.m, width, block, ragged=ragged)
-            return replace(descriptor, dtype=torch.uint8 if operand.dtype.is_floating_point and operand.dtype.itemsize == 1 else operand.dtype)
+            return replace(
+                descriptor,
+                dtype=torch.uint8 if operand.dtype.is_floating_point and operand.dtype.itemsize == 1 else operand.dtype,
+            )
 
         halves = range(1 + self.gated) if "preactivation" in self.operands else ()
         return describe("d", 0), *(describe("preactivation", half) for half in halves)

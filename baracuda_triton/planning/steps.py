@@ -3,9 +3,11 @@
 import math
 from dataclasses import replace
 
+import torch
+
 from ..kernels.parameters import Extent, Spec
 from ..launch.arguments import DeviceFunction, Integer, Launch, Place
-from ..problem import Problem
+from ..problem import Operand, Problem
 from ..problem.sides import ceil_div, round_up, transposed
 from ..selection import Config, fit, ranked_configs
 from ..selection.staging import SPLIT_PARTS, Staged, stage_operands
@@ -44,7 +46,10 @@ def _pack(problem: Problem, config: Config, name: str, staged: Staged, place: Pl
     side, copy = staged.source, staged.read
     widens = side.kind.packing > copy.kind.packing
     source, target = side.operand, copy.operand
-    rows, cols, padded = side.lines, problem.k if widens else side.depth, copy.depth
+    if widens:  # a byte becomes two, which the kernel writes as one int16
+        _, leading, _, batch_stride, outer_stride, _ = target
+        target = Operand(torch.int16, leading // 2, 1, batch_stride // 2, outer_stride // 2)
+    rows, cols, padded = side.lines, side.depth, side.depth
     if not copy.along_k:
         source, target, rows, cols, padded = transposed(source), transposed(target), side.depth, side.lines, side.lines
     vector = 16 // target.dtype.itemsize
@@ -53,14 +58,18 @@ def _pack(problem: Problem, config: Config, name: str, staged: Staged, place: Pl
         # A holds its parts smallest first, and B largest first: see `_products_of_parts`.
         plane_stride = Integer(-copy.depth if name == "a" else copy.depth, vector)
         place = place.shifted((SPLIT_PARTS - 1) * copy.depth * target.dtype.itemsize if name == "a" else 0)
-    tile_m, tile_n = (_PACK_ROWS // source.dtype.itemsize, 256) if source.col_stride == 1 else (64, max(64, 128 // source.dtype.itemsize))
+    tile_m, tile_n = (
+        (_PACK_ROWS // source.dtype.itemsize, 256)
+        if source.col_stride == 1
+        else (64, max(64, 128 // source.dtype.itemsize))
+    )
     outer, batch = problem.outer if target.outer_stride else 1, problem.batch if target.batch_stride else 1
     arguments = (
         matrix_argument(Located(source, Place(name)), coding=NIBBLE_CODINGS[side.kind] if widens else 0),
         matrix_argument(Located(target, place)),
         Extent(
             size_argument(rows, 1 if source.col_stride == 1 else vector),
-            size_argument(cols, 16 // source.dtype.itemsize * (2 if widens else 1)),
+            size_argument(cols, 16 // source.dtype.itemsize),
             Integer(round_up(padded, vector), vector),
             Integer(batch),
             Integer(outer),
@@ -78,10 +87,24 @@ def _sum_slices(problem: Problem, config: Config, partials: Results) -> Launch:
     results = final_results(problem)
     m_unit, n_unit = results.units
     extent = Extent(
-        size_argument(problem.m, m_unit), size_argument(problem.width, n_unit), Integer(0), Integer(problem.batch), Integer(1)
+        size_argument(problem.m, m_unit),
+        size_argument(problem.width, n_unit),
+        Integer(0),
+        Integer(problem.batch),
+        Integer(1),
     )
-    spec = replace(base_spec(problem, tile_m, tile_n, problem.gated), col_vector=math.gcd(4, problem.width) if problem.gated else 4)
-    arguments = (matrix_argument(partials.operands["d"]), Integer(config.split), None, None, extent, results.epilogue(), spec)
+    spec = replace(
+        base_spec(problem, tile_m, tile_n, problem.gated), col_vector=math.gcd(4, problem.width) if problem.gated else 4
+    )
+    arguments = (
+        matrix_argument(partials.operands["d"]),
+        Integer(config.split),
+        None,
+        None,
+        extent,
+        results.epilogue(),
+        spec,
+    )
     blocks = problem.batch * ceil_div(problem.m, tile_m) * ceil_div(problem.n, tile_n)
     return launch_of(problem, _FINISH, arguments, blocks, warps=2)
 
@@ -111,7 +134,9 @@ def _products_of_parts(problem: Problem, config: Config, a: Input, b: Input, sum
             outer=problem.outer,
         )
         chosen = config._replace(pack=False)
-        if count > 1 and config.kernel == "tma":  # only the largest term is promoted, so these have room for a larger tile
+        if (
+            count > 1 and config.kernel == "tma"
+        ):  # only the largest term is promoted, so these have room for a larger tile
             others = ranked_configs(parts, PlanPreference(max_workspace_bytes=0))
             chosen = next(other for other in [*others, chosen] if other.kernel == "tma")
         launches.append(product_launch(Product(parts, chosen, a_parts, b_parts, results, promote=count == 1)))
@@ -122,5 +147,12 @@ def _rescue(problem: Problem, originals: list[Input], sums: Place) -> Launch:
     """The epilogue of a product in parts, with IEEE arithmetic for the sums that the parts could not give."""
     product = Product(problem, _RESCUE, originals[0], originals[1], final_results(problem), promote=True)
     partials = matrix_argument(partial_results(problem, sums).operands["d"])
-    arguments = (partials, 1, *input_arguments(product), extent_of(product), product.results.epilogue(), pointer_spec(product))
+    arguments = (
+        partials,
+        1,
+        *input_arguments(product),
+        extent_of(product),
+        product.results.epilogue(),
+        pointer_spec(product),
+    )
     return launch_of(problem, _FINISH, arguments, fit.tile_count(problem, _RESCUE), _RESCUE.warps, _RESCUE.stages)

@@ -40,7 +40,9 @@ def _check_epilogue(problem: Problem) -> None:
         raise NotSupportedError("an epilogue on a 1-bit product is not supported: its result is a bare int32 count")
     if problem.scale_group:
         if not (problem.weight_only and problem.b_kind.packing == 2):
-            raise NotSupportedError("scales for groups along K are not supported here; only for f16 or bf16 by s4 or u4")
+            raise NotSupportedError(
+                "scales for groups along K are not supported here; only for f16 or bf16 by s4 or u4"
+            )
         if problem.scale_group not in SCALE_GROUPS:
             raise NotSupportedError(f"groups of {problem.scale_group} along K are not supported; use {SCALE_GROUPS}")
     if problem.b_kind.packing > 1 and problem.grouping in (Grouping.DEPTH, Grouping.TABLE):

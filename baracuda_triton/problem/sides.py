@@ -11,6 +11,11 @@ class Side(NamedTuple):
     lines: int
     depth: int  # stored elements along K
     operand: Operand  # with lines as rows, and K as columns
+    matrices: int  # that differ, among the batches or groups
+
+    @property
+    def nbytes(self) -> int:
+        return self.matrices * self.lines * self.depth * self.operand.dtype.itemsize
 
     @property
     def along_k(self) -> bool:
@@ -22,11 +27,16 @@ class Side(NamedTuple):
 
 
 def sides_of(problem: Problem) -> tuple[Side, Side]:
-    def side(kind: ElementKind, lines: int, operand: Operand) -> Side:
+    def side(kind: ElementKind, lines: int, operand: Operand, one_for_each: bool) -> Side:
         depth = ceil_div(problem.k, kind.packing)
-        return Side(kind, lines, depth, settled(problem, operand, lines, depth))
+        batches = problem.batch if operand.batch_stride or one_for_each else 1
+        matrices = batches * (problem.outer if operand.outer_stride else 1)
+        return Side(kind, lines, depth, settled(problem, operand, lines, depth), matrices)
 
-    return side(problem.a_kind, problem.m, problem.a), side(problem.b_kind, problem.n, transposed(problem.b))
+    in_table = problem.grouping is Grouping.TABLE  # whose m is already the total
+    return side(problem.a_kind, problem.m, problem.a, False), side(
+        problem.b_kind, problem.n, transposed(problem.b), in_table
+    )
 
 
 def transposed(operand: Operand) -> Operand:

@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..problem import ALIGNMENT, Grouping, Operand, Problem
+from ..problem import ALIGNMENT, HOST, Grouping, Operand, Problem
 from ..problem.sides import ceil_div, round_up, sides_of
 from ..vocabulary.errors import NotSupportedError
-from ..vocabulary.kinds import ArchSku, BackendKind
+from ..vocabulary.kinds import ArchSku
 from ..vocabulary.preference import PlanPreference
 from . import fit
 from .config import Config
-from .cost import estimate_us
-from .shipped_tables import Entry, family_of, shipped_table
+from .cost import load_of, price
+from .shipped_tables import family_of, shipped_table
 from .staging import stage_operands
 from .user_tables import tuned_config
 
@@ -28,13 +28,13 @@ class Choice(NamedTuple):
 def choose(problem: Problem, preference: PlanPreference) -> Choice:
     if not preference.batch_invariant and (tuned := tuned_config(problem)) and _allowed(problem, tuned[0], preference):
         return Choice(*tuned)
-    estimates = _estimates(problem, preference)
-    if not estimates:
+    microseconds, config = next(_estimates(problem, preference), (0, None))
+    if config is None:
         raise NotSupportedError("a product with 2^31 tiles or more is not supported")
-    microseconds, config = estimates[0]
-    if problem.device.backend is BackendKind.INTERPRETER and problem.device.sm_count == 1:
+    if problem.device == HOST:
         return Choice(config, "the tile that needs the fewest steps of the interpreter")
-    reason = f"the best estimate ({microseconds:.1f} us) among the {family_of(problem)} tiles of the shipped {problem.device.arch} table"
+    table = f"{family_of(problem)} tiles of the shipped {_table_arch(problem, preference)} table"
+    reason = f"the best estimate ({microseconds:.1f} us) among the {table}"
     if preference.batch_invariant:
         reason += f", for {_INVARIANT_ROWS} rows: the same whatever the batch"
     return Choice(config, reason)
@@ -58,7 +58,9 @@ def variants(problem: Problem, tile: Config) -> Iterator[Config]:
             config = tile._replace(pack=pack, split=split)
             excess = fit.shared_memory(problem, config) - problem.device.shared_memory
             if excess > 0:
-                config = config._replace(stages=max(2, tile.stages - ceil_div(excess, fit.stage_bytes(problem, config))))
+                config = config._replace(
+                    stages=max(2, tile.stages - ceil_div(excess, fit.stage_bytes(problem, config)))
+                )
             yield config
 
 
@@ -74,16 +76,20 @@ def _splits(problem: Problem, tile: Config) -> list[int]:
     return sorted(even | {1})
 
 
-def _estimates(problem: Problem, preference: PlanPreference) -> list[tuple[float, Config]]:
+def _table_arch(problem: Problem, preference: PlanPreference) -> ArchSku:
+    return problem.device.arch if preference.allow_sm90a else ArchSku.SM80
+
+
+def _estimates(problem: Problem, preference: PlanPreference) -> Iterator[tuple[float, Config]]:
     basis = _without_batch(problem) if preference.batch_invariant else problem
-    table = shipped_table(problem.device.arch if preference.allow_sm90a else ArchSku.SM80)
-    interpreted = problem.device.backend is BackendKind.INTERPRETER and problem.device.sm_count == 1
-    estimates = []
-    for tile, rates in table[family_of(problem)]:
-        for config in variants(basis, tile):
-            if _allowed(basis, config, preference) and (basis is problem or fit.can_run(problem, config)):
-                estimates.append((_interpreter_steps(basis, config) if interpreted else estimate_us(basis, config, rates), config))
-    return sorted(estimates)
+    estimates = [
+        (_interpreter_steps(basis, config) if problem.device == HOST else price(load_of(basis, config), rates), config)
+        for tile, rates in shipped_table(_table_arch(problem, preference))[family_of(problem)]
+        for config in variants(basis, tile)
+    ]
+    for estimate, config in sorted(estimates):
+        if _allowed(basis, config, preference) and (basis is problem or fit.can_run(problem, config)):
+            yield estimate, config
 
 
 def _allowed(problem: Problem, config: Config, preference: PlanPreference) -> bool:
@@ -92,7 +98,9 @@ def _allowed(problem: Problem, config: Config, preference: PlanPreference) -> bo
     if preference.batch_invariant:
         # Under a limit on the workspace, whether an operand could be packed would depend on the batch.
         may_pack = config.pack or config.kernel == "tma"
-        return config.split == 1 and not (may_pack and (preference.max_workspace_bytes is not None or problem.grouping is Grouping.TABLE))
+        return config.split == 1 and not (
+            may_pack and (preference.max_workspace_bytes is not None or problem.grouping is Grouping.TABLE)
+        )
     wanted = fit.workspace_bytes(problem, config)
     if not wanted:
         return True
@@ -101,12 +109,8 @@ def _allowed(problem: Problem, config: Config, preference: PlanPreference) -> bo
 
 
 def _operand_bytes(problem: Problem) -> int:
-    def nbytes(operand: Operand, elements: int) -> int:
-        matrices = (problem.batch if operand.batch_stride else 1) * (problem.outer if operand.outer_stride else 1)
-        return matrices * elements * operand.dtype.itemsize
-
-    inputs = sum(nbytes(side.operand, side.lines * side.depth) for side in sides_of(problem))
-    return inputs + nbytes(problem.d, problem.m * problem.width)
+    results = problem.outer * (problem.batch if problem.d.batch_stride else 1) * problem.m * problem.width
+    return sum(side.nbytes for side in sides_of(problem)) + results * problem.d.dtype.itemsize
 
 
 def _without_batch(problem: Problem) -> Problem:
@@ -120,6 +124,8 @@ def _without_batch(problem: Problem) -> Problem:
 def _interpreter_steps(problem: Problem, config: Config) -> float:
     """Python's overhead for each step, and NumPy's time for each element, in units of the former."""
     steps = 2 + ceil_div(problem.k, fit.step_depth(problem, config))
-    elements = (config.tile_m + config.tile_n) * config.tile_k + config.tile_m * config.tile_n * (1 + config.tile_k / 64)
+    elements = (config.tile_m + config.tile_n) * config.tile_k + config.tile_m * config.tile_n * (
+        1 + config.tile_k / 64
+    )
     detour = 1 if config.pack == problem.split_f32 else 100
     return fit.tile_count(problem, config) * steps * (1 + elements / 30_000) * detour

@@ -29,4 +29,13 @@ class Config(NamedTuple):
         kernel: Any = text.partition(" ")[0]
         tile_m, tile_n, tile_k, warps, stages, *split = map(int, re.findall(r"\d+", text))
         flags = (flag in text for flag in _FLAGS)
-        return cls(kernel, tile_m, tile_n, tile_k, warps, stages, **dict(zip(_FLAGS, flags, strict=True)), split=max(split, default=1))
+        return cls(
+            kernel,
+            tile_m,
+            tile_n,
+            tile_k,
+            warps,
+            stages,
+            **dict(zip(_FLAGS, flags, strict=True)),
+            split=max(split, default=1),
+        )

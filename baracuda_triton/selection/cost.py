@@ -1,32 +1,155 @@
-"""How long a config should take: a count of its work, priced at rates that were measured for its tile."""
+"""How long a config should take: a count of its work, priced at the rates that were measured for its tile."""
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 from ..problem import Grouping, Problem
-from ..problem.sides import ceil_div
+from ..problem.sides import ceil_div, vector_length
+from ..vocabulary.kinds import ActivationKind
 from . import fit
 from .config import Config
-from .staging import stage_operands
+from .staging import Staged
+
+_COPY_START_US, _COPY_US_PER_MB = 1.5, 0.4
+_SUM_START_US, _SUM_US_PER_MB, _SUM_US_PER_SLICE = 1.7, 0.45, 0.07
+_SEARCH_US = 0.7  # to find a tile's group
+_ACTIVATION_WEIGHT = {None: 0.0, ActivationKind.RELU: 0.1}  # against one that takes an exponential
+_REGISTERS = 65536
+_MOST_RESIDENT = 32
 
 
 class Rates(NamedTuple):
-    resident: int
-    start: float
-    step: float
-    tile: float
-    lone_step: float
-    lone_tile: float
-    megabyte: float
+    """What one tile costs, in microseconds unless said. Fields are arrays while calibration fits them."""
+
+    start: Any  # once
+    step: Any  # for a step of K, on an SM that is kept busy
+    crowding: Any  # more for a step, when every SM draws on L2
+    lone_step: Any  # for a step of a block that nothing else hides
+    tile: Any  # to begin and store a tile, on a busy SM
+    lone_tile: Any
+    epilogue: Any  # more for a tile with a heavy epilogue
+    megabyte: Any  # to or from memory
+    outside: Any  # a factor on steps, for the share of a tile that lies outside the operands
+    misfit: Any  # a factor on steps, for operands in the wrong order or type
 
 
-def estimate_us(problem: Problem, config: Config, rates: Rates) -> float:
-    staged = stage_operands(problem, config.kernel, config.pack)
-    assert staged is not None
-    per_sm = ceil_div(fit.tile_count(problem, config), problem.device.sm_count)
-    steps = ceil_div(fit.slice_depth(problem, config), fit.step_depth(problem, config))
-    slow = 1 if staged[0].fast and staged[1].fast else 3
-    busy = per_sm * (steps * rates.step * slow + rates.tile)
-    waiting = ceil_div(per_sm, rates.resident) * (steps * rates.lone_step * slow + rates.lone_tile)
-    copies = sum(2 + operand.nbytes * 8e-7 for operand in staged if operand.nbytes)
-    partials = fit.partial_bytes(problem, config)
-    return rates.start + max(busy, waiting) + copies + (2 + partials * 6e-7 if partials else 0)
+class Load(NamedTuple):
+    """The work of one config on one problem."""
+
+    tiles: Any  # on the busiest SM
+    rounds: Any  # of blocks that run together there
+    busy: Any  # the average SM's tiles over the busiest one's
+    steps: Any
+    slowdown: Any  # from loads that cannot take whole vectors
+    outside: Any
+    misfit: Any
+    epilogue: Any
+    megabytes: Any
+    extra_us: Any  # packing, summing slices and finding groups
+
+
+def price(load: Load, rates: Rates) -> Any:
+    """Throughput, latency and memory each bound the time. Norms blend them, since they overlap only in part."""
+    steps = load.steps * load.slowdown * (1 + rates.outside * load.outside + rates.misfit * load.misfit)
+    throughput = load.tiles * steps * (rates.step + rates.crowding * load.busy)
+    latency = load.rounds * steps * rates.lone_step
+    ends = load.tiles * (rates.tile + rates.epilogue * load.epilogue) + load.rounds * rates.lone_tile
+    compute = (throughput**4 + latency**4) ** 0.25 + ends
+    return rates.start + load.extra_us + (compute**3 + (load.megabytes * rates.megabyte) ** 3) ** (1 / 3)
+
+
+def load_of(problem: Problem, config: Config) -> Load:
+    a, b = fit.staged_for(problem, config)
+    m, n, k, matrices = _typical_matrix(problem)
+    tiles = (
+        matrices
+        * config.split
+        * _tiles_along(problem, "m", m, config.tile_m)
+        * _tiles_along(problem, "n", n, config.tile_n)
+    )
+    per_sm = math.ceil(tiles / problem.device.sm_count)
+    rounds = ceil_div(per_sm, resident_tiles(problem, config))
+    depth = fit.step_depth(problem, config)
+    steps = (
+        _tiles_along(problem, "k", k, depth) if config.split == 1 else ceil_div(fit.slice_depth(problem, config), depth)
+    )
+
+    lines = config.tile_m + config.tile_n
+    shares = (a, config.tile_m / lines), (b, config.tile_n / lines)
+    inside = (min(m, config.tile_m) + min(n, config.tile_n)) / lines * min(1, k / max(steps * config.split * depth, 1))
+    extra_us = sum(_copy_us(operand) for operand in (a, b) if operand.nbytes)
+    if partials := fit.partial_bytes(problem, config):
+        extra_us += _SUM_START_US + _SUM_US_PER_MB * partials / 1e6 + _SUM_US_PER_SLICE * config.split
+    if problem.grouping is not Grouping.NONE:
+        extra_us += _SEARCH_US * (rounds if config.kernel == "pointer" else 1)
+    results = (
+        m
+        * n
+        * matrices
+        * sum(result.dtype.itemsize for result in (problem.d, problem.c, problem.preactivation) if result)
+    )
+    return Load(
+        tiles=per_sm,
+        rounds=rounds,
+        busy=tiles / problem.device.sm_count / per_sm,
+        steps=steps,
+        slowdown=1
+        + sum(share * 12 / side.read.operand.dtype.itemsize for side, share in shares if not side.vectorised),
+        outside=1 - inside,
+        misfit=sum(share for side, share in shares if side.vectorised and not side.fast),
+        epilogue=_epilogue_weight(problem, config) if config.split == 1 else 0,
+        megabytes=(_read_bytes(a, config.tile_m) + _read_bytes(b, config.tile_n) + results) / 1e6,
+        extra_us=extra_us,
+    )
+
+
+def resident_tiles(problem: Problem, config: Config) -> int:
+    """How many tiles an SM works on at once."""
+    by_memory = problem.device.shared_memory // fit.shared_memory(problem, config)
+    if config.kernel == "tma":
+        return 2 if config.pingpong or (config.warps == 4 and by_memory > 1) else 1
+    sums = config.tile_m * config.tile_n * problem.arithmetic.accumulator.itemsize // 4 * (1 + fit.promotes(problem))
+    by_registers = _REGISTERS // (sums + 32 * config.warps * 80)
+    return max(1, min(by_memory, by_registers, _MOST_RESIDENT))
+
+
+def _typical_matrix(problem: Problem) -> tuple[float, float, float, int]:
+    """m, n and k of an average batch or group, and how many there are."""
+    m, n, k, count = problem.m, problem.n, problem.k, problem.batch
+    match problem.grouping:
+        case Grouping.ROWS | Grouping.TABLE:
+            return m / min(count, m), n, k, min(count, m)
+        case Grouping.COLUMNS:
+            return m, n / min(count, n), k, min(count, n)
+        case Grouping.DEPTH:
+            return m, n, k / count, count
+    return m, n, k, count * problem.outer
+
+
+_RAGGED_AXIS = {Grouping.ROWS: "m", Grouping.TABLE: "m", Grouping.COLUMNS: "n", Grouping.DEPTH: "k"}
+
+
+def _tiles_along(problem: Problem, axis: str, size: float, tile: int) -> float:
+    """Groups are taken to be anything from empty to twice the average."""
+    return max(1, size / tile + 0.5) if _RAGGED_AXIS.get(problem.grouping) == axis else math.ceil(size / tile)
+
+
+def _read_bytes(staged: Staged, tile: int) -> float:
+    """Memory gives less where a tile takes only a short run of each line."""
+    side = staged.read
+    run = 128 if side.along_k else tile * side.operand.dtype.itemsize
+    return side.nbytes * (1 + 12 * max(0, 1 / run - 1 / 128))
+
+
+def _copy_us(staged: Staged) -> float:
+    return _COPY_START_US + _COPY_US_PER_MB * (staged.source.nbytes + staged.nbytes) / 1e6
+
+
+def _epilogue_weight(problem: Problem, config: Config) -> float:
+    weight = _ACTIVATION_WEIGHT.get(problem.activation, 1) / (2 if problem.gated else 1)
+    weight += 0.1 * sum(vector is not None for vector in (problem.bias, problem.scale_a, problem.scale_b))
+    weight += sum(matrix is not None for matrix in (problem.c, problem.preactivation))
+    vector = vector_length(problem.d)
+    if vector == 1 or problem.width % vector or problem.grouping is Grouping.COLUMNS:
+        return weight + 1.5  # stores of single elements
+    return weight + (0.5 if problem.grouping is Grouping.TABLE and config.kernel == "tma" else 0)

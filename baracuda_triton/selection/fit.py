@@ -72,21 +72,23 @@ def _pointer_obstacle(problem: Problem, config: Config) -> str | None:
 def _tma_obstacle(problem: Problem, config: Config) -> str | None:
     if problem.device.arch is not ArchSku.SM90A or problem.arithmetic.math not in _TMA_MATH or problem.weight_only:
         return "it needs Hopper, and operands of one size that `wgmma` takes"
-    if config.warps not in ((8,) if config.pingpong else (4, 8, 12)) or config.stages < 2:
-        return "it has one to three groups of four warps (two in ping-pong), and two stages or more"
+    if config.warps not in ((8,) if config.pingpong else (4, 8)) or config.stages < 2:
+        return "it has one or two groups of four warps (two in ping-pong), and two stages or more"
     tall, wide = part_shape(config)
     if tall not in (64, 128) or not _powers_of_two(config.tile_k) or wide not in range(16, 257, 16):
         return "a warp group takes 64 or 128 lines by a multiple of 16 up to 256"
-    if (config.tile_n if config.swap else config.tile_m) % tall or not 32 <= config.tile_k * _size(problem, config) <= 256:
+    if (config.tile_n if config.swap else config.tile_m) % tall or not 32 <= config.tile_k * _size(
+        problem, config
+    ) <= 256:
         return "the tile does not divide among the warp groups, or its depth is not 32 to 256 bytes"
-    if tall * wide > (64 * 128 if config.warps != 8 else 64 * 192 if promotes(problem) else 128 * 128):
+    if tall * wide > (64 * 128 if config.warps != 8 else 64 * 192 if promotes(problem) else 128 * 192):
         return "the sums would not fit in registers"
     if problem.gated and (config.swap or wide not in (128, 256)):
         return "gate and up must lie in one thread's registers"
     if problem.preactivation and problem.preactivation.dtype != problem.d.dtype:
         return "both results must have one type"
-    if max(problem.m, problem.n) > SIZE_LIMIT - 512:
-        return "the corner of a piece could pass 2^31"
+    if max(problem.m, problem.n, problem.k) >= SIZE_LIMIT // 2:
+        return "its coordinates need sizes below 2^30"
     if problem.k == 0 or (config.split == 1 and sums_in_runs(problem)):
         return "K is empty, or its sum could overflow"
     return None
@@ -117,7 +119,9 @@ def exact_depth(problem: Problem) -> int:
 
 def sums_in_runs(problem: Problem) -> bool:
     """Whether K may be longer than that. A table's K is known only on the device."""
-    return problem.a_kind in _LARGEST_PRODUCT and (problem.grouping is Grouping.TABLE or problem.k > exact_depth(problem))
+    return problem.a_kind in _LARGEST_PRODUCT and (
+        problem.grouping is Grouping.TABLE or problem.k > exact_depth(problem)
+    )
 
 
 def step_depth(problem: Problem, config: Config) -> int:
@@ -140,10 +144,12 @@ def part_shape(config: Config) -> tuple[int, int]:
 
 
 def store_piece(problem: Problem, config: Config) -> int:
-    """How much of the wide side the TMA kernel stages for one store: 128 bytes for each tall line."""
+    """How much of the wide side the TMA kernel stages for one store."""
     final = config.split == 1 and not problem.split_f32
-    wide = part_shape(config)[1] // (2 if problem.gated and final else 1)
-    return min(wide & -wide, 128 // (problem.d.dtype.itemsize if final else 4))
+    tall, wide = part_shape(config)
+    nbytes = 128 if tall * wide <= 128 * 128 else 64  # the largest tiles need the shared memory for their stages
+    wide //= 2 if problem.gated and final else 1
+    return min(wide & -wide, nbytes // (problem.d.dtype.itemsize if final else 4))
 
 
 def tile_count(problem: Problem, config: Config) -> int:
@@ -157,13 +163,15 @@ def tile_count(problem: Problem, config: Config) -> int:
 
 
 def stage_bytes(problem: Problem, config: Config) -> int:
-    a_bits, b_bits = (8 * operand.read.kind.dtype.itemsize // operand.read.kind.packing for operand in _staged(problem, config))
+    a_bits, b_bits = (
+        8 * operand.read.kind.dtype.itemsize // operand.read.kind.packing for operand in staged_for(problem, config)
+    )
     rows, cols = config.tile_m, config.tile_n
     rows, cols = (1 << (rows - 1).bit_length(), cols) if config.swap else (rows, 1 << (cols - 1).bit_length())
     return (rows * a_bits + cols * b_bits) * step_depth(problem, config) * unroll(problem, config) // 8
 
 
-def _staged(problem: Problem, config: Config) -> tuple[Staged, Staged]:
+def staged_for(problem: Problem, config: Config) -> tuple[Staged, Staged]:
     staged = stage_operands(problem, config.kernel, config.pack)
     assert staged is not None, "ask `can_run` first"
     return staged
@@ -189,4 +197,4 @@ def partial_bytes(problem: Problem, config: Config) -> int:
 def workspace_bytes(problem: Problem, config: Config) -> int:
     if config.kernel == "tma" and problem.grouping is Grouping.TABLE:
         return TABLE_SCRATCH_PER_BLOCK * (problem.device.sm_count + 1)  # with room to align them
-    return sum(operand.nbytes for operand in _staged(problem, config)) + partial_bytes(problem, config)
+    return sum(operand.nbytes for operand in staged_for(problem, config)) + partial_bytes(problem, config)

@@ -9,7 +9,7 @@ from ..vocabulary.kinds import ElementKind, MathPrecision
 
 REGION_ALIGNMENT = 256
 SPLIT_PARTS = 3
-_LARGEST_TMA_STRIDE = 2**39
+_LARGEST_TMA_STRIDE = 2**34
 
 
 class Staged(NamedTuple):
@@ -107,8 +107,13 @@ def _packed(problem: Problem, side: Side, along_k: bool, kernel: str) -> Staged:
     slow, fast = (side.lines, planes * depth) if along_k else (depth, side.lines)
     leading = round_up(fast * size, 128 if fast * size >= 1024 else ALIGNMENT) // size
     batches = problem.batch if side.operand.batch_stride else 1
-    outers = problem.outer if side.operand.outer_stride else 1
     one = slow * leading
     strides = (leading, 1) if along_k else (1, leading)
-    operand = Operand(kind.dtype, *strides, one if batches > 1 else 0, batches * one if outers > 1 else 0)
-    return Staged(side, Side(kind, side.lines, depth, operand), round_up(outers * batches * one * size, REGION_ALIGNMENT))
+    operand = Operand(
+        kind.dtype, *strides, one if batches > 1 else 0, batches * one if side.operand.outer_stride else 0
+    )
+    return Staged(
+        side,
+        Side(kind, side.lines, depth, operand, side.matrices),
+        round_up(side.matrices * one * size, REGION_ALIGNMENT),
+    )

@@ -1,6 +1,9 @@
 """The tiles that calibration tries for each family. The shipped tables keep the few that earn their place."""
 
+import functools
+
 from ..selection import Config
+from ..selection.cost import Rates
 from ..vocabulary.kinds import ArchSku
 
 # (tile_m, tile_n, bytes of K, warps, stages, flags). In bytes, one list serves every size of element.
@@ -14,6 +17,8 @@ _TMA_LARGE: list[Tile] = [
     (128, 208, 128, 8, 4, ""),
     (208, 128, 128, 8, 4, "swap"),
     (64, 192, 128, 8, 4, "pingpong"),
+    (128, 192, 128, 8, 4, "pingpong"),
+    (256, 192, 128, 8, 3, ""),
     (128, 128, 128, 8, 5, "pingpong"),
     (64, 256, 128, 8, 4, "pingpong"),
 ]
@@ -25,13 +30,12 @@ _TMA_MEDIUM: list[Tile] = [
     (160, 128, 128, 8, 4, "swap"),
     (128, 96, 128, 8, 6, ""),
     (96, 128, 128, 8, 6, "swap"),
-    (128, 64, 256, 8, 4, ""),
     (128, 48, 256, 8, 4, ""),
     (128, 32, 256, 8, 5, ""),
     (64, 128, 256, 8, 4, "swap"),
     (48, 128, 256, 8, 4, "swap"),
     (64, 96, 128, 4, 4, ""),
-    (128, 192, 128, 12, 4, "swap"),
+    (128, 128, 64, 8, 8, ""),
     (128, 128, 128, 8, 6, ""),
     (64, 128, 128, 8, 8, "pingpong"),
     (128, 64, 128, 8, 8, ""),
@@ -47,6 +51,7 @@ _TMA_THIN: list[Tile] = [
     (32, 64, 256, 4, 4, "swap"),
     (16, 64, 256, 4, 5, "swap"),
     (16, 64, 128, 4, 8, "swap"),
+    (16, 128, 128, 8, 8, "swap"),
 ]
 _POINTER_LARGE: list[Tile] = [
     (128, 256, 128, 8, 3, ""),
@@ -70,6 +75,8 @@ _POINTER_SMALL: list[Tile] = [
     (16, 64, 256, 4, 4, "swap"),
     (16, 32, 512, 2, 4, "swap"),
     (16, 16, 512, 1, 5, "swap"),
+    (16, 128, 128, 4, 3, "swap"),
+    (64, 64, 64, 4, 2, ""),
     (32, 32, 64, 1, 2, ""),
     (16, 16, 32, 1, 2, ""),
 ]
@@ -114,16 +121,33 @@ _WEIGHTS: list[Tile] = [  # bytes of the activations
     (16, 64, 512, 4, 4, "swap"),
     (16, 32, 512, 2, 4, "swap"),
     (8, 64, 512, 4, 4, "swap"),
-    (8, 64, 1024, 4, 3, "swap"),
-    (16, 64, 1024, 4, 3, "swap"),
-    (8, 32, 1024, 2, 3, "swap"),
+    (8, 32, 512, 2, 4, "swap"),
+    (16, 16, 512, 1, 4, "swap"),
     (8, 128, 512, 4, 4, "swap"),
 ]
 
 
-_FEW_TMA: list[list[Tile]] = [[], [(128, 256, 128, 8, 4, ""), (128, 192, 128, 8, 4, ""), (128, 128, 128, 8, 6, ""), (64, 64, 128, 4, 6, "")]]
+# Multiply-adds that an SM does in a microsecond, and the bits that each value takes on its way there.
+_PEAKS = {
+    "16-bit": (3.4e6, 16),
+    "int8": (6.8e6, 8),
+    "tf32": (1.7e6, 32),
+    "fp8": (6e6, 8),
+    "int4": (6.8e6, 8),
+    "1-bit": (2e7, 1),
+    "f32": (1.8e5, 32),
+    "split f32": (5e5, 96),
+    "f64": (2.1e5, 64),
+    "8-bit weights": (3e6, 16),
+    "4-bit weights": (3e6, 16),
+}
+_FEW_TMA: list[list[Tile]] = [
+    [],
+    [(128, 256, 128, 8, 4, ""), (128, 192, 128, 8, 4, ""), (128, 128, 128, 8, 6, ""), (64, 64, 128, 4, 6, "")],
+]
 
 
+@functools.cache
 def search_space(arch: ArchSku) -> dict[str, list[Config]]:
     hopper = arch is ArchSku.SM90A
     tma = _TMA_LARGE + _TMA_MEDIUM + _TMA_THIN if hopper else []
@@ -137,9 +161,8 @@ def search_space(arch: ArchSku) -> dict[str, list[Config]]:
         "tf32": _configs("tma", tma, 32) + _configs("pointer", pointer[:-1] + _GEMV, 32),
         "fp8": _configs("tma", [tile for tile in tma if tile not in _TMA_LARGE], 8, 128)
         + _configs("pointer", promoted, 8, 128),
-        "int4": _configs("tma", _FEW_TMA[hopper], 8)
-        + _configs("pointer", pointer[-11::2] + _POINTER_LARGE[2:3], 4),
-        "1-bit": _configs("pointer", _POINTER_LARGE[4:6] + thin[::2], 1),
+        "int4": _configs("tma", _FEW_TMA[hopper], 8) + _configs("pointer", _POINTER_LARGE[2:3] + thin[:8], 4),
+        "1-bit": _configs("pointer", _POINTER_LARGE[5:7] + thin[:8:2], 1),
         "f32": _configs("pointer", _F32 + _GEMV, 32),
         "split f32": _configs("tma", _FEW_TMA[hopper][1:], 16)
         + [config._replace(pack=True) for config in _configs("pointer", _POINTER_LARGE[4:5] + thin[:1], 16)]
@@ -148,6 +171,40 @@ def search_space(arch: ArchSku) -> dict[str, list[Config]]:
         "8-bit weights": _configs("pointer", _WEIGHTS, 16),
         "4-bit weights": _configs("pointer", _WEIGHTS, 16),
     }
+
+
+def fallbacks(family: str, arch: ArchSku) -> list[Config]:
+    """Tiles that a table keeps whatever they measure: between them they run any problem, on the smallest card too."""
+    pointer = [tile for tile in search_space(arch)[family] if tile.kernel == "pointer" and not tile.pack]
+    return [
+        min(pointer, key=lambda tile: (abs(tile.tile_m - side) + abs(tile.tile_n - side), tile.tile_k))
+        for side in (128, 32)
+    ]
+
+
+def prior_rates(family: str, tile: Config) -> Rates:
+    """A guess from Hopper's data sheet: it prunes hopeless configs, and steadies rates that few samples touch."""
+    products, bits = _PEAKS[family]
+    if family == "split f32" and tile.kernel == "pointer" and not tile.pack:
+        products, bits = _PEAKS["f32"]
+    area = tile.tile_m * tile.tile_n
+    multiply = area * tile.tile_k / products * (1.5 if tile.kernel == "pointer" and products > 1e6 else 1)
+    fetch = (tile.tile_m + tile.tile_n) * tile.tile_k * bits / 8 / 90e3
+    step, store = max(multiply, fetch), 0.05 + area / 40e3
+    outside = 0.7 if tile.kernel == "tma" else 0.02
+    rates = (
+        1.5,
+        0.8 * step,
+        0.25 * step,
+        max(0.8 * step, 0.15),
+        store / 2,
+        0.2 + store / 2,
+        area / 20e3,
+        0.34,
+        outside,
+        1.5,
+    )
+    return Rates(*(float(f"{rate:.3g}") for rate in rates))
 
 
 def _configs(kernel: str, tiles: list[Tile], bits: int, deepest: int = 4096) -> list[Config]:

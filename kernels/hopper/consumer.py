@@ -2,12 +2,18 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_init, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import (
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_init,
+    warpgroup_mma_wait,
+)
 
 from ..addressing import shifted
-from ..dependent_launch import await_previous_kernel, prefetch_operands
+from ..dependent_launch import await_previous_kernel
 from ..epilogue import prefetch_vectors
-from ..parameters import Epilogue, Extent, Matrix, Pipeline
+from ..parameters import Epilogue, Extent, Pipeline
 from ..schedule import LANES, ceil_div, count_tiles, first_cursor, locate
 from .layouts import lanes_layout, sums_layout
 from .output import write_part
@@ -16,8 +22,6 @@ from .ring import advance, place_of
 
 @gluon.jit
 def consume(
-    a: Matrix,
-    b: Matrix,
     extent: Extent,
     epilogue: Epilogue,
     descriptors: gl.tuple,
@@ -34,9 +38,6 @@ def consume(
     position = 0
     count = 0
     stores = 0
-    if spec.prefetch and consumer == 0:
-        first, _ = locate(gl.program_id(0), cursor, extent, lanes, spec)
-        prefetch_operands(a, b, first, threads, spec)
     await_previous_kernel(spec)
     for tile in range(gl.program_id(0), count_tiles(extent, lanes, spec), gl.num_programs(0)):
         work, cursor = locate(tile, cursor, extent, lanes, spec)
@@ -56,7 +57,12 @@ def consume(
 
 @gluon.jit
 def _multiply(
-    pipeline: Pipeline, first: gl.tensor, steps: gl.tensor, part: gl.constexpr, consumer: gl.constexpr, spec: gl.constexpr
+    pipeline: Pipeline,
+    first: gl.tensor,
+    steps: gl.tensor,
+    part: gl.constexpr,
+    consumer: gl.constexpr,
+    spec: gl.constexpr,
 ) -> gl.tensor:
     zeros = gl.full((spec.tall, spec.wide), 0, gl.float32, sums_layout(spec, pipeline.wide.dtype))
     sums = zeros if spec.promote else warpgroup_mma_init(zeros)
@@ -64,7 +70,9 @@ def _multiply(
     previous = 0  # not `stage`: Triton carries a variable round a loop only if it sees its value change
     for step in range(steps):
         mbarrier.wait(pipeline.full.index(stage), phase)
-        tall = _as_operand(pipeline.tall.index(stage * spec.parts + part), spec.b_along_k if spec.swap else spec.a_along_k)
+        tall = _as_operand(
+            pipeline.tall.index(stage * spec.parts + part), spec.b_along_k if spec.swap else spec.a_along_k
+        )
         wide = _as_operand(pipeline.wide.index(stage), not (spec.a_along_k if spec.swap else spec.b_along_k))
         if spec.promote:
             product = warpgroup_mma_wait(0, (warpgroup_mma(tall, wide, zeros, use_acc=False, is_async=True),))
@@ -89,5 +97,3 @@ def _multiply(
 def _as_operand(tile: gl.shared_memory_descriptor, as_stored: gl.constexpr) -> gl.shared_memory_descriptor:
     matrix = tile.reshape((tile.shape[2], tile.shape[3]))
     return matrix if as_stored else matrix.permute((1, 0))
-
-

@@ -25,9 +25,10 @@ def write_part(
 ) -> gl.tensor:
     """Evaluate and store a consumer's sums. `stores` counts its pieces, to alternate the buffers."""
     tiles = split_gated(sums.permute(1, 0) if spec.swap else sums, spec)
-    # Whole, the tile's loads of bias and scales are in flight together; but C would not fit in registers.
-    height: gl.constexpr = tiles[0].shape[0] if epilogue.c is None else staging.shape[3]
-    width: gl.constexpr = tiles[0].shape[1] if epilogue.c is None else staging.shape[4]
+    # Whole, the tile's loads of bias and scales are in flight together; but C, or more sums, leave no registers for that.
+    whole: gl.constexpr = epilogue.c is None and spec.tall * spec.used <= 128 * 128
+    height: gl.constexpr = tiles[0].shape[0] if whole else staging.shape[3]
+    width: gl.constexpr = tiles[0].shape[1] if whole else staging.shape[4]
     gates = _cut(tiles[0], height, width)
     ups = _cut(tiles[len(tiles) - 1], height, width)
     layout: gl.constexpr = gates[0].type.layout
@@ -37,7 +38,17 @@ def write_part(
         at = shifted(work, index * height if spec.swap else 0, 0 if spec.swap else index * width)
         result, preactivations = evaluate((gates[index], ups[index]), epilogue, at, i, j, spec)
         for half in gl.static_range(len(preactivations)):
-            stores = _write(preactivations[half], epilogue.preactivation, descriptors[1 + half], at, half, staging, stores, consumer, spec)
+            stores = _write(
+                preactivations[half],
+                epilogue.preactivation,
+                descriptors[1 + half],
+                at,
+                half,
+                staging,
+                stores,
+                consumer,
+                spec,
+            )
         stores = _write(result, epilogue.d, descriptors[0], at, 0, staging, stores, consumer, spec)
     return stores
 
@@ -74,7 +85,9 @@ def _write(
         else:
             fence_async_shared()
             barrier()
-            async_store(descriptor, coordinates(descriptor, at, at.row, at.rows, at.col, spec.grouping == "rows"), buffer)
+            async_store(
+                descriptor, coordinates(descriptor, at, at.row, at.rows, at.col, spec.grouping == "rows"), buffer
+            )
     return stores
 
 

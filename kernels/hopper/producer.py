@@ -6,7 +6,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from ..addressing import up_column
 from ..dependent_launch import await_previous_kernel
-from ..parameters import Extent, Matrix, Pipeline, Work
+from ..parameters import Extent, Pipeline, Work
 from ..schedule import LANES, ceil_div, count_tiles, first_cursor, locate
 from .layouts import lanes_layout
 from .renamed import async_load
@@ -15,8 +15,8 @@ from .windows import coordinates, describe
 
 
 @gluon.jit
-def produce(a_tiles: tma.tensor_descriptor, b_tiles: tma.tensor_descriptor, a: Matrix, b: Matrix, extent: Extent, pipeline: Pipeline, spec: gl.constexpr) -> None:
-    """Tables of groups come with no descriptors: each tile's are made from `a` and `b`."""
+def produce(a: gl.base_value, b: gl.base_value, extent: Extent, pipeline: Pipeline, spec: gl.constexpr) -> None:
+    """For a table of groups, each tile's descriptors are made here."""
     lanes = gl.arange(0, LANES, lanes_layout(LANES, 1))
     cursor = first_cursor()
     position = 0
@@ -29,11 +29,13 @@ def produce(a_tiles: tma.tensor_descriptor, b_tiles: tma.tensor_descriptor, a: M
             for earlier in range(gl.maximum(position - spec.stages, 0), position):
                 used, parity = place_of(earlier, spec)
                 mbarrier.wait(pipeline.full.index(used), parity)
-            a_made = describe(a, work, work.row + work.rows, True, gl.constexpr(spec.a_block))
-            b_made = describe(b, work, (work.col + work.cols) * spec.halves, False, gl.constexpr(spec.b_block))
+            a_tiles = describe(a, work, work.row + work.rows, True, gl.constexpr(spec.a_block))
+            b_tiles = describe(b, work, (work.col + work.cols) * spec.halves, False, gl.constexpr(spec.b_block))
+        else:
+            a_tiles, b_tiles = a, b
         for step in range(ceil_div(work.depth, spec.tile_k)):
             mbarrier.wait(pipeline.empty.index(stage), phase ^ 1)
-            _fill(a_made if spec.grouping == "table" else a_tiles, b_made if spec.grouping == "table" else b_tiles, work, step * spec.tile_k, pipeline, stage, spec)
+            _fill(a_tiles, b_tiles, work, step * spec.tile_k, pipeline, stage, spec)
             stage, phase = advance(stage, phase, spec)
             position += 1
 
@@ -56,48 +58,34 @@ def _fill(
     axis: gl.constexpr = 2 if (spec.a_along_k if spec.swap else spec.b_along_k) else 3
     for box in gl.static_range(gl.constexpr(spec.wide_boxes)):
         target = wide if spec.wide_box == spec.wide else wide.slice(box * spec.wide_box, spec.wide_box, axis)
+        skipped = box * spec.wide_box
         if spec.swap:
-            _load_a(a, work, box * spec.wide_box, done, target, landed, spec)
+            _load(a, work, work.row + skipped, done, target, landed, spec.a_along_k, spec)
         else:
-            _load_b(b, work, up_column(work) if spec.gated and box else work.col + box * spec.wide_box, done, target, landed, spec)
+            col = up_column(work) if spec.gated and box else work.col + skipped
+            _load(b, work, col, done, target, landed, spec.b_along_k, spec)
     for part in gl.static_range(gl.constexpr(spec.parts)):
-        tall = pipeline.tall.index(stage * spec.parts + part)
+        target = pipeline.tall.index(stage * spec.parts + part)
         if spec.swap:
-            _load_b(b, work, work.col + part * spec.tall, done, tall, landed, spec)
+            _load(b, work, work.col + part * spec.tall, done, target, landed, spec.b_along_k, spec)
         else:
-            _load_a(a, work, part * spec.tall, done, tall, landed, spec)
+            _load(a, work, work.row + part * spec.tall, done, target, landed, spec.a_along_k, spec)
 
 
 @gluon.jit
-def _load_a(
-    a: tma.tensor_descriptor,
+def _load(
+    descriptor: tma.tensor_descriptor,
     work: Work,
-    down: gl.constexpr,
+    line: gl.tensor,
     done: gl.tensor,
     target: gl.shared_memory_descriptor,
     landed: gl.shared_memory_descriptor,
+    along_k: gl.constexpr,
     spec: gl.constexpr,
 ) -> None:
-    if spec.a_along_k:
-        # Rows of the next group do no harm: they reach only results that are not stored.
-        at = coordinates(a, work, work.row + down, 0, work.k + done, False)
+    if along_k:
+        # Lines of the next group do no harm: they reach only results that are not stored.
+        at = coordinates(descriptor, work, line, 0, work.k + done, False)
     else:
-        at = coordinates(a, work, work.k + done, work.depth - done, work.row + down, spec.grouping == "depth")
-    async_load(a, at, landed, target)
-
-
-@gluon.jit
-def _load_b(
-    b: tma.tensor_descriptor,
-    work: Work,
-    col: gl.tensor,
-    done: gl.tensor,
-    target: gl.shared_memory_descriptor,
-    landed: gl.shared_memory_descriptor,
-    spec: gl.constexpr,
-) -> None:
-    if spec.b_along_k:
-        at = coordinates(b, work, col, 0, work.k + done, False)
-    else:
-        at = coordinates(b, work, work.k + done, work.depth - done, col, spec.grouping == "depth")
-    async_load(b, at, landed, target)
+        at = coordinates(descriptor, work, work.k + done, work.depth - done, line, spec.grouping == "depth")
+    async_load(descriptor, at, landed, target)

@@ -2,9 +2,9 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
-from ..parameters import Epilogue, Extent, Matrix, Pipeline
+from ..parameters import Epilogue, Extent, Pipeline
 from .consumer import consume
 from .layouts import shared_layout
 from .producer import produce
@@ -12,15 +12,19 @@ from .producer import produce
 
 @gluon.jit
 def tma_gemm(
-    a_tiles: tma.tensor_descriptor, b_tiles: tma.tensor_descriptor, descriptors: gl.tuple, a: Matrix, b: Matrix, extent: Extent, epilogue: Epilogue, spec: gl.constexpr
+    a: gl.base_value,
+    b: gl.base_value,
+    extent: Extent,
+    epilogue: Epilogue,
+    descriptors: gl.tuple,
+    spec: gl.constexpr,
 ) -> None:
-    """`descriptors` has one for D and one for each half of the preactivation, or None where TMA cannot store."""
-    if spec.experiment & 2 and spec.grouping != "table":
-        gl.inline_asm_elementwise("prefetch.param.tensormap [tma_gemm_param_0]; prefetch.param.tensormap [tma_gemm_param_9]; // $0", "=r", [], gl.int32, is_pure=False, pack=1)
-        if descriptors[0] is not None:
-            gl.inline_asm_elementwise("prefetch.param.tensormap [tma_gemm_param_18]; // $0", "=r", [], gl.int32, is_pure=False, pack=1)
-    a_type: gl.constexpr = a.address.dtype.element_ty if spec.grouping == "table" else a_tiles.dtype
-    b_type: gl.constexpr = b.address.dtype.element_ty if spec.grouping == "table" else b_tiles.dtype
+    """`a` and `b` are descriptors, or the matrices of a table.
+
+    `descriptors` has one for D and one for each half of the preactivation, or None where TMA cannot store.
+    """
+    a_type: gl.constexpr = a.address.dtype.element_ty if spec.grouping == "table" else a.dtype
+    b_type: gl.constexpr = b.address.dtype.element_ty if spec.grouping == "table" else b.dtype
     a_ring = _buffers(spec.stages * (1 if spec.swap else spec.parts), gl.constexpr(spec.a_stage), a_type)
     b_ring = _buffers(spec.stages * (spec.parts if spec.swap else 1), gl.constexpr(spec.b_stage), b_type)
     staging = _buffers(2 * spec.consumers, gl.constexpr(spec.d_block), epilogue.d.address.dtype.element_ty)
@@ -35,32 +39,21 @@ def tma_gemm(
     if spec.consumers == 1:
         gl.warp_specialize(
             [
-                (consume, (a, b, extent, epilogue, descriptors, pipeline, staging, 0, spec)),
-                (produce, (a_tiles, b_tiles, a, b, extent, pipeline, spec)),
+                (consume, (extent, epilogue, descriptors, pipeline, staging, 0, spec)),
+                (produce, (a, b, extent, pipeline, spec)),
             ],
-            [1],
-            [40],
-        )
-    elif spec.consumers == 2:
-        gl.warp_specialize(
-            [
-                (consume, (a, b, extent, epilogue, descriptors, pipeline, staging, 0, spec)),
-                (consume, (a, b, extent, epilogue, descriptors, pipeline, staging, 1, spec)),
-                (produce, (a_tiles, b_tiles, a, b, extent, pipeline, spec)),
-            ],
-            [4, 1],
-            [232, 40],
+            worker_num_warps=[1],
+            worker_num_regs=[40],
         )
     else:
         gl.warp_specialize(
             [
-                (consume, (a, b, extent, epilogue, descriptors, pipeline, staging, 0, spec)),
-                (consume, (a, b, extent, epilogue, descriptors, pipeline, staging, 1, spec)),
-                (consume, (a, b, extent, epilogue, descriptors, pipeline, staging, 2, spec)),
-                (produce, (a_tiles, b_tiles, a, b, extent, pipeline, spec)),
+                (consume, (extent, epilogue, descriptors, pipeline, staging, 0, spec)),
+                (consume, (extent, epilogue, descriptors, pipeline, staging, 1, spec)),
+                (produce, (a, b, extent, pipeline, spec)),
             ],
-            [4, 4, 1],
-            [160, 160, 32],
+            worker_num_warps=[4, 1],
+            worker_num_regs=[232, 40],
         )
 
 

@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ..addressing import select_matrix
-from ..parameters import Matrix, Work
+from ..parameters import RAGGED_ROWS, Matrix, Work
 from .layouts import shared_layout
 
 
@@ -20,11 +20,12 @@ def coordinates(
 ) -> gl.tuple:
     """Where the element (slow, fast) of the work's matrix is.
 
-    A ragged descriptor repeats its rows in the batch dimension, one row further on each time. The batch
-    coordinate then picks the window that ends where the group does, and TMA clips the tile there.
+    A ragged descriptor has RAGGED_ROWS rows. Each step of its batch coordinate moves them one row on, and its outer
+    coordinate moves them RAGGED_ROWS back (by a stride that wraps round 64 bits). They then end where the group does,
+    and TMA clips the tile there.
     """
     if ragged:
-        return 0, slow + slow_left, descriptor.shape[2] - slow_left, fast
+        return RAGGED_ROWS, slow + slow_left, RAGGED_ROWS - slow_left, fast
     else:
         # A matrix that all batches share has a single entry.
         outer = gl.minimum(work.outer, descriptor.shape[0] - 1)

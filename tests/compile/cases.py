@@ -17,30 +17,47 @@ needs_hopper_kernels = pytest.mark.skipif(
 BF16 = torch.bfloat16
 TWO_GROUPS = "tma 128x256x64, 8 warps, 3 stages"
 PINGPONG = "tma 128x128x64, 8 warps, 3 stages, pingpong"
-THREE_SWAPPED = "tma 128x192x64, 12 warps, 2 stages, swap"
+SWAPPED = "tma 224x128x64, 8 warps, 2 stages, swap"
 THIN = "tma 16x64x128, 4 warps, 2 stages, swap"
 
 TMA_CASES = {
     "plain": (TWO_GROUPS, Kind.BF16, {}),
-    "epilogue with C": (TWO_GROUPS, Kind.F16, {"c": True, "bias": torch.float16, "activation": "gelu", "layout": "rrr"}),
+    "epilogue with C": (
+        TWO_GROUPS,
+        Kind.F16,
+        {"c": True, "bias": torch.float16, "activation": "gelu", "layout": "rrr"},
+    ),
     "ping-pong batches": (PINGPONG, Kind.BF16, {"batch": 2, "layout": "crr", "out_dtype": torch.float32}),
     "odd sizes": (PINGPONG, Kind.BF16, {"n": 133, "k": 203}),
-    "three groups": (THREE_SWAPPED, Kind.BF16, {"c": True, "bias": BF16}),
+    "swapped": (SWAPPED, Kind.BF16, {"c": True, "bias": BF16}),
     "narrowed": ("tma 128x208x64, 8 warps, 3 stages", Kind.BF16, {"bias": BF16}),
     "narrowed row-major": ("tma 128x160x64, 8 warps, 3 stages", Kind.BF16, {"layout": "rrr", "c": True}),
+    "most sums": ("tma 128x192x64, 8 warps, 3 stages, pingpong", Kind.BF16, {"bias": BF16, "activation": "gelu"}),
     "narrowed swapped": ("tma 48x128x256, 8 warps, 3 stages, swap", Kind.S8, {"m": 100, "k": 528}),
     "split": (THIN + ", split 2", Kind.BF16, {"m": 5, "batch": 2, "activation": "relu"}),
-    "gated": (TWO_GROUPS, Kind.BF16, {"n": 272, "gated": True, "activation": "silu", "preactivation": True, "bias": BF16}),
+    "gated": (
+        TWO_GROUPS,
+        Kind.BF16,
+        {"n": 272, "gated": True, "activation": "silu", "preactivation": True, "bias": BF16},
+    ),
     "gated row-major": (PINGPONG, Kind.F16, {"n": 272, "gated": True, "layout": "rrr", "c": True}),
     "tf32": ("tma 128x128x32, 8 warps, 4 stages", Kind.F32, {"layout": "rrr"}),
-    "u8": ("tma 128x256x128, 8 warps, 2 stages", Kind.U8, {"k": 208, "n": 272, "out_dtype": torch.uint8, "bias": torch.int32}),
+    "u8": (
+        "tma 128x256x128, 8 warps, 2 stages",
+        Kind.U8,
+        {"k": 208, "n": 272, "out_dtype": torch.uint8, "bias": torch.int32},
+    ),
     "s4": ("tma 64x64x128, 4 warps, 2 stages", Kind.S4, {"m": 70, "k": 255}),
     "fp8": ("tma 192x128x128, 8 warps, 2 stages, swap", Kind.FP8_E4M3, {"k": 400, "scales": True}),
-    "split f32": ("tma 128x128x64, 8 warps, 3 stages", Kind.F32_STRICT, {"m": 70, "n": 72, "k": 100, "split_f32": True}),
+    "split f32": (
+        "tma 128x128x64, 8 warps, 3 stages",
+        Kind.F32_STRICT,
+        {"m": 70, "n": 72, "k": 100, "split_f32": True},
+    ),
     "rows": (PINGPONG, Kind.BF16, {"grouping": Grouping.ROWS, "batch": 4, "bias": BF16}),
     "rows swapped": (THIN, Kind.BF16, {"m": 40, "n": 72, "grouping": Grouping.ROWS, "batch": 4}),
-    "columns": (THREE_SWAPPED, Kind.BF16, {"grouping": Grouping.COLUMNS, "batch": 3}),
-    "depth": (TWO_GROUPS, Kind.BF16, {"grouping": Grouping.DEPTH, "batch": 3, "layout": "crr"}),
+    "columns": (SWAPPED, Kind.BF16, {"grouping": Grouping.COLUMNS, "batch": 3}),
+    "depth": (SWAPPED, Kind.BF16, {"grouping": Grouping.DEPTH, "batch": 3, "layout": "crr"}),
     "table": (PINGPONG, Kind.F16, {"grouping": Grouping.TABLE, "batch": 3, "c": True}),
 }
 

@@ -118,7 +118,10 @@ def multiply(a, b, sums, use_acc=True, is_async=True):
 
     def finish():
         integers = interpreter.interpreter_builder.create_dot.args
-        operands = (TensorHandle(tile.data.view(np.int8), tl.int8) if any(integers) else TensorHandle(tile.data, tile.dtype) for tile in (a, b))
+        operands = (
+            TensorHandle(tile.data.view(np.int8), tl.int8) if any(integers) else TensorHandle(tile.data, tile.dtype)
+            for tile in (a, b)
+        )
         addend = TensorHandle(start.view(np.int32) if any(integers) else start, sums.dtype)
         precision = SimpleNamespace(name="TF32" if a.dtype == tl.float32 else "IEEE")
         product = interpreter.interpreter_builder.create_dot(*operands, addend, precision, 0)
@@ -133,7 +136,7 @@ def drain(queue, left):
         queue.pop(0)()
 
 
-def specialize(roles, warps, registers):
+def specialize(roles, worker_num_warps, worker_num_regs):
     def play(function, arguments):
         role.stores, role.products = [], []
         with np.errstate(all="ignore"):

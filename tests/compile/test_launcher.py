@@ -27,7 +27,9 @@ class Driver:
         self.launches, self.maps, self.sizes, self.contexts, self.result = [], [], [], [None], 0
         int32, uint32s, uint64s = ctypes.c_int, ctypes.POINTER(ctypes.c_uint32), ctypes.POINTER(ctypes.c_uint64)
         self.cuLaunchKernelEx = ctypes.CFUNCTYPE(int32, *[Address] * 4)(self._launch)
-        encode = ctypes.CFUNCTYPE(int32, Address, int32, int32, Address, uint64s, uint64s, uint32s, uint32s, *[int32] * 4)
+        encode = ctypes.CFUNCTYPE(
+            int32, Address, int32, int32, Address, uint64s, uint64s, uint32s, uint32s, *[int32] * 4
+        )
         self.cuTensorMapEncodeTiled = encode(self._encode)
 
     def __getattr__(self, name):
@@ -54,9 +56,16 @@ class Driver:
     def _launch(self, config, function, parameters, extra):
         sizes = self.sizes[len(self.launches) % len(self.sizes)]
         cells = (Address * len(sizes)).from_address(parameters)
-        values = [int.from_bytes(ctypes.string_at(cell, min(size, 8)), "little") for cell, size in zip(cells, sizes, strict=True)]
+        values = [
+            int.from_bytes(ctypes.string_at(cell, min(size, 8)), "little")
+            for cell, size in zip(cells, sizes, strict=True)
+        ]
         grid, _, _, threads, _, _, shared, stream = struct.unpack("7IQ", ctypes.string_at(config, 40))
-        self.launches.append(SimpleNamespace(values=values, grid=grid, threads=threads, shared=shared, stream=stream, context=self.contexts[-1]))
+        self.launches.append(
+            SimpleNamespace(
+                values=values, grid=grid, threads=threads, shared=shared, stream=stream, context=self.contexts[-1]
+            )
+        )
         return self.result
 
 
@@ -78,7 +87,7 @@ def split_plan(cuda):
 def test_arguments_arrive_in_order_on_the_right_gpu_and_stream(cuda):
     split_plan(cuda).run(STREAM, WORKSPACE, 0.1, 0.0, A, B, D)
     product, finish = cuda.launches
-    assert [value for value in product.values if value >= A] == [A, B, WORKSPACE] * 2  # as descriptors, and as pointers
+    assert [value for value in product.values if value >= A] == [A, B, WORKSPACE, WORKSPACE]
     assert product.values[1:9] == [1, 2, 5, 264, 264, 5 * 264, 264, 1]
     assert cuda.maps[0] == (A, [264, 5, 2, 1], [528, 5 * 528, 528], [64, 16, 1, 1])
     assert (product.grid, product.threads) == (2 * 2 * 5, 256)
