@@ -14,7 +14,8 @@ from .schedule import first_cursor, locate
 def pack(source: Matrix, target: Matrix, extent: Extent, plane_stride: tl.tensor, spec: tl.constexpr) -> None:
     """Copy an m x n matrix. The target's rows are contiguous, and `extent.k` long with their padding of zeros.
 
-    4-bit values become bytes, and fp8 becomes f16 if the target is not fp8. With `plane_stride`, f32 values become three bf16 parts that far apart.
+    4-bit values become bytes, and fp8 becomes f16 if the target is not fp8.
+    With `plane_stride`, f32 values become three bf16 parts that far apart.
     """
     work, _ = locate(tl.program_id(0), first_cursor(), extent, None, spec)
     await_previous_kernel(spec)

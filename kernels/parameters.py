@@ -1,6 +1,6 @@
 """What the kernels are given: a `Spec` that is compiled in, and tuples of run-time values.
 
-A field of a tuple may arrive as a constant (a stride of 0 or 1, or None for what is absent), and is then compiled in too.
+A field that arrives as a constant (a stride of 0 or 1, or None for what is absent) is compiled in too.
 """
 
 from dataclasses import dataclass

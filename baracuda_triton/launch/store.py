@@ -53,7 +53,7 @@ def compile_in_parallel(kernels: Iterable[Kernel], progress: bool = False) -> No
 
 
 def _feed_worker(queue: list[Kernel], done: Callable[[], object]) -> None:
-    # Not `multiprocessing`: forking a process that has threads and CUDA is unsafe, and spawning reruns the user's script.
+    # Not `multiprocessing`: forking with threads and CUDA is unsafe, and spawning reruns the user's script.
     command = [sys.executable, "-c", f"import sys; sys.path = {sys.path!r}; import {__name__} as store; store.serve()"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as worker:
         assert worker.stdin and worker.stdout

@@ -111,7 +111,7 @@ def _sum_slices(problem: Problem, config: Config, partials: Results) -> Launch:
 
 def _products_of_parts(problem: Problem, config: Config, a: Input, b: Input, sums: Place) -> list[Launch]:
     """With A's lines as [low | middle | high] and B's as [high | middle | low], the terms of equal size are products
-    over the last parts of A and the first parts of B. The smallest are summed first. Three more are below f32's precision.
+    over the last parts of A and the first parts of B. The smallest are summed first. The rest are negligible.
     """
     launches = []
     for count in range(SPLIT_PARTS, 0, -1):

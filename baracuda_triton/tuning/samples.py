@@ -13,7 +13,7 @@ from ..vocabulary.kinds import ElementKind as Kind
 
 _MOST_ELEMENTS = 150_000_000
 
-# Each family's operands, its share of the problems, its largest m * n * k, and the options that its problems take in turn.
+# For each family: operands, number of problems, largest m * n * k, and the options that its problems take in turn.
 _GELU = {"bias": torch.float32, "activation": "gelu"}
 _FAMILIES: list[tuple[Kind, Kind, int, float, list[dict[str, Any]]]] = [
     (Kind.BF16, Kind.BF16, 200, 1e11, [{}, {}, _GELU, {}, {"layout": "rrr"}, {}, {"grouping": Grouping.ROWS}]),

@@ -25,7 +25,7 @@ def write_part(
 ) -> gl.tensor:
     """Evaluate and store a consumer's sums. `stores` counts its pieces, to alternate the buffers."""
     tiles = split_gated(sums.permute(1, 0) if spec.swap else sums, spec)
-    # Whole, the tile's loads of bias and scales are in flight together; but C, or more sums, leave no registers for that.
+    # A whole tile has all its loads of bias and scales in flight at once. C, or more sums, leave no registers for it.
     whole: gl.constexpr = epilogue.c is None and spec.tall * spec.used <= 128 * 128
     height: gl.constexpr = tiles[0].shape[0] if whole else staging.shape[3]
     width: gl.constexpr = tiles[0].shape[1] if whole else staging.shape[4]

@@ -1,7 +1,7 @@
 """A model of Hopper's TMA, barriers and `wgmma`, on which the Gluon kernel runs in the interpreter.
 
-Each role is a thread. Products and stores take effect as late as the hardware may make them, so that a stage or a staging
-buffer that is reused too early gives a wrong result. Layouts are ignored: the compiler checks those.
+Each role is a thread. Products and stores take effect as late as the hardware may make them, so that reusing a
+buffer too early gives a wrong result. Layouts are ignored: the compiler checks those.
 """
 
 import threading
