@@ -9,7 +9,7 @@ from torch.utils import _pytree as pytree
 from .vocabulary.errors import InvalidProblemError, NotSupportedError
 from .vocabulary.kinds import ElementKind
 
-_RANGES = {"s4": (-8, 7), "u4": (0, 15), "bin": (0, 1)}
+_RANGES = {ElementKind.S4: (-8, 7), ElementKind.U4: (0, 15), ElementKind.BIN: (0, 1)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,13 +109,13 @@ def unpack(packed: Packed) -> torch.Tensor:
 
 
 def _check_kind(kind: ElementKind) -> None:
-    if not isinstance(kind, ElementKind) or kind.value not in _RANGES:
+    if not isinstance(kind, ElementKind) or kind not in _RANGES:
         raise NotSupportedError(f"packing {kind!r} is not supported; these are: ElementKind.S4, U4 and BIN")
 
 
 def _narrowed(values: torch.Tensor, kind: ElementKind) -> torch.Tensor:
     """`values` as int8, unless one of them is not a value of `kind`."""
-    low, high = _RANGES[kind.value]
+    low, high = _RANGES[kind]
     narrow = values.to(torch.int8).clamp(low if values.dtype.is_signed else 0, high)
     changed = narrow != values if values.dtype == torch.bool else narrow.to(values.dtype) != values
     if changed.any():

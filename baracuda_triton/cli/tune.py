@@ -32,6 +32,7 @@ def run(args: argparse.Namespace) -> int:
     if args.calibrate:
         return _calibrate(args, bool(shapes))
     if not shapes:
+        tuner.require_gpu(device_for(args.device))
         raise InvalidProblemError("name what to tune: sizes such as 16x4096x4096, or --shapes FILE")
     try:
         report = tuner.tune(

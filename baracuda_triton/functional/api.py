@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from ..packing import Packed
-from ..vocabulary.errors import InvalidProblemError
-from .arguments import check_tensor, real_number
+from ..vocabulary.errors import InvalidProblemError, NotSupportedError
+from .arguments import check_tensor
 from .conversion import stored
-from .routing import multiply, multiply_converted
+from .routing import multiply
 
 Matrix = Tensor | Packed
 Scale = Tensor | float | None
@@ -44,7 +44,7 @@ def gemm(
         batch_invariant: a row's bits do not depend on the other rows in the call.
         out: where to write the result. It may overlap the inputs.
     """
-    options = (False, 0, None, None, activation, gated, out_dtype, precision, batch_invariant)
+    options = (0, None, None, False, activation, gated, out_dtype, precision, batch_invariant)
     return multiply((a, b, c, bias, scale_a, scale_b, None), alpha, beta, options, out)
 
 
@@ -66,7 +66,7 @@ def linear(
     out: Tensor | None = None,
 ) -> Tensor:
     """`gemm(x, weight.mT, c, bias=bias, ...)`: the weight is N x K, as for `F.linear`. Scales keep `gemm`'s shapes."""
-    options = (True, 0, None, None, activation, gated, out_dtype, precision, batch_invariant)
+    options = (0, None, None, True, activation, gated, out_dtype, precision, batch_invariant)
     return multiply((x, weight, c, bias, scale_a, scale_b, None), alpha, beta, options, out)
 
 
@@ -92,16 +92,25 @@ def gemv(
     c and bias broadcast to the result, and `gated` halves M. `scale_a` belongs to a, and is one value or (..., M, 1);
     `scale_b` belongs to x. Either operand may be the quantised weights; a 4-bit a may have scales (..., M, K / g).
     """
-    for name, operand in (("a", a), ("x", x)):
-        check_tensor(name, stored(operand))
-    if a.ndim < 2 or x.ndim < 1 or a.shape[-1] != x.shape[-1]:
+    matrix, vector = stored(a), stored(x)
+    check_tensor("a", matrix)
+    check_tensor("x", vector)
+    if matrix.dim() < 2 or vector.dim() < 1 or a.shape[-1] != x.shape[-1]:
         raise InvalidProblemError(
             f"a has shape {tuple(a.shape)} and x has shape {tuple(x.shape)}; they must be (..., M, K) and (..., K)"
         )
-    alpha, beta = real_number("alpha", alpha), real_number("beta", beta)
-    rest = (0, None, None, activation, gated, out_dtype, precision, batch_invariant)
-    if stored(x).dtype.itemsize == 1 < stored(a).dtype.itemsize:
-        return multiply_converted((a, x, c, bias, scale_a, scale_b, None), alpha, beta, (False, *rest), out, "b")
+    rest = (activation, gated, out_dtype, precision, batch_invariant)
+    excess = matrix.itemsize - vector.itemsize  # quantised weights must come second
+    if excess > 0 or (batch_invariant and not excess and not gated):
+        return multiply((a, x, c, bias, scale_a, scale_b, None), alpha, beta, (0, None, None, False, *rest), out, "b")
     # As rows of x by a's transpose, vectors that share a matrix become one product, which reads it once.
-    scale_x, scale_rows = (s.mT if isinstance(s, Tensor) and s.dim() > 1 else s for s in (scale_b, scale_a))
-    return multiply_converted((x, a, c, bias, scale_x, scale_rows, None), alpha, beta, (True, *rest), out, "a")
+    tensors = (x, a, c, bias, _swapped(scale_b), _swapped(scale_a), None)
+    try:
+        return multiply(tensors, alpha, beta, (0, None, None, True, *rest), out, "a")
+    except (InvalidProblemError, NotSupportedError) as error:
+        call = f"gemv of a {tuple(a.shape)} and x {tuple(x.shape)} is gemm(a=x[..., None, :], b=a.mT)"
+        raise type(error)(f"{call}, in which {error}") from None
+
+
+def _swapped(scale: Scale) -> Scale:
+    return scale.mT if isinstance(scale, Tensor) and scale.dim() > 1 else scale

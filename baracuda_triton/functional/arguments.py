@@ -21,12 +21,16 @@ class Operands(NamedTuple):
     scale_b: torch.Tensor | None = None
     offs: torch.Tensor | None = None
 
+    def untransposed(self, options: "Options") -> "Operands":
+        """With b as K x N."""
+        return Operands(self.a, self.b.mT, *self[2:]) if options.transposed else self
+
 
 class Options(NamedTuple):
-    transposed: bool = False  # b is stored N x K, as a layer's weight is
     packed_k: int = 0  # K, which the shape of packed bytes does not tell
     a_packing: str | None = None  # the name of a packed `ElementKind`
     b_packing: str | None = None
+    transposed: bool = False  # b is stored N x K, as a layer's weight is
     activation: str | None = None
     gated: bool = False
     out_dtype: torch.dtype | None = None
@@ -54,12 +58,16 @@ PRECISIONS = ("ieee", "tf32", "split")
 precision_switch = torch._C._get_fp32_precision_getter
 
 
+def checked_activation(activation: Any) -> str | None:
+    name = activation.value if isinstance(activation, ActivationKind) else activation
+    if name is not None and name not in ACTIVATIONS:
+        raise InvalidProblemError(f"activation is {name!r}; it must be None or one of {', '.join(ACTIVATIONS)}")
+    return name
+
+
 def checked_options(fields: Fields) -> Options:
     options = Options(*fields)
-    if isinstance(options.activation, ActivationKind):
-        options = options._replace(activation=options.activation.value)
-    if options.activation is not None and options.activation not in ACTIVATIONS:
-        raise InvalidProblemError(f"activation is {options.activation!r}; it must be None or one of {ACTIVATIONS}")
+    options = options._replace(activation=checked_activation(options.activation))
     if options.precision not in (None, *PRECISIONS):
         raise InvalidProblemError(f"precision is {options.precision!r}; it must be None or one of {PRECISIONS}")
     if options.out_dtype is not None and not isinstance(options.out_dtype, torch.dtype):
@@ -84,6 +92,6 @@ def real_number(name: str, value: Any) -> float:
 def check_tensor(name: str, value: Any) -> None:
     if not isinstance(value, torch.Tensor):
         raise InvalidProblemError(f"{name} is a {type(value).__name__}; it must be a tensor")
-    if value.layout != torch.strided or value.is_nested:
+    if value.layout is not torch.strided or value.is_nested:
         layout = "nested" if value.is_nested else value.layout
         raise InvalidProblemError(f"{name} is a {layout} tensor; it must be a dense (torch.strided) one")

@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 
+from ..packing import Packed
 from ..planning import PlanCache, plan_for
 from ..problem import ALIGNMENT, device_for
 from ..problem.overlap import Window, overlap, overlaps_itself
 from ..vocabulary.errors import InvalidProblemError
 from ..vocabulary.preference import PlanPreference
-from .arguments import Fields, Operands, Options, checked_options, precision_switch, with_precision
+from .arguments import Fields, Operands, Options, check_tensor, checked_options, precision_switch, with_precision
+from .conversion import unwrap, vectors_as_matrices
 from .gradients import Gradients, check_differentiable, refuse_gradient
 from .launching import Launch, allocator, launcher
 from .layout import Memory, problem_of
@@ -25,55 +27,82 @@ _calls: PlanCache["Call"] = PlanCache()
 
 
 def find_call(
-    tensors: Fields, alpha: float, beta: float, options: Fields, training: bool, out: torch.Tensor | None = None
+    tensors: Fields,
+    alpha: float,
+    beta: float,
+    options: Fields,
+    training: bool,
+    out: torch.Tensor | None = None,
+    vector: str = "",
 ) -> "tuple[Call, list[int]] | None":
-    """The call and its operands' addresses; None unless all are plain tensors in memory, and A and B matrices.
+    """The call and its operands' addresses; None unless all are plain tensors in memory, packed or not.
 
     With `training`, tensors that require a gradient make a call that is `tracked`.
     """
-    key: list[Any] = [options, alpha == 1.0, beta == 0.0, training, precision_switch("cuda", "matmul")]
-    addresses = []
+    key = [options, vector, alpha == 1.0, beta == 0.0, training, precision_switch("cuda", "matmul")]
+    addresses = locate(tensors if out is None else (*tensors, out), key, training)
+    if addresses is None:
+        return None
     try:
-        for t in tensors if out is None else (*tensors, out):
-            if t is None:
-                key.append(None)
-                addresses.append(0)
-            elif type(t) in PLAIN_TYPES and not t.is_neg():
-                address = t.data_ptr()
-                alignment = address % ALIGNMENT if address else _NULL
-                key += (t.shape, t.stride(), t.dtype, t.device, alignment, training and t.requires_grad)
-                addresses.append(address)
-            else:
-                return None
         call = _calls.get(tuple(key))
-    except (RuntimeError, TypeError):  # a tensor without strided storage, or an option that cannot be hashed
+    except TypeError:  # an option that cannot be hashed
         return None
     if call is None:
-        operands = Operands(*tensors)
+        operands, _, unwrapped = unwrap(tensors, alpha, checked_options(options), vector)
         if not _is_launchable(operands, out):
             return None
-        call = _calls.keep(tuple(key), Call(operands, alpha, beta, checked_options(options), training, out))
+        call = _calls.keep(tuple(key), Call(operands, alpha, beta, unwrapped, training, out, vector))
     return call, addresses
 
 
+def locate(tensors: Fields, key: list[Any], training: bool) -> list[int] | None:
+    """The addresses of plain tensors. All else that a launch on them depends on is added to `key`."""
+    addresses = []
+    for t in tensors:
+        if t is None:
+            key.append(None)
+            addresses.append(0)
+            continue
+        if type(t) is Packed:
+            key += (t.kind, t.dim, t.length)
+            t = t.data
+        if type(t) not in PLAIN_TYPES or t.is_neg():
+            return None
+        try:
+            address = t.data_ptr()
+            alignment = address % ALIGNMENT if address else _NULL
+            key += (t.shape, t.stride(), t.dtype, t.device, alignment, training and t.requires_grad)
+        except RuntimeError:  # it has no strided storage
+            return None
+        addresses.append(address)
+    return addresses
+
+
 def _is_launchable(operands: Operands, out: torch.Tensor | None) -> bool:
+    if out is not None:
+        check_tensor("out", out)
     present = [tensor for tensor in (*operands, out) if tensor is not None]
-    return (
-        all(x is not None and x.dim() > 1 for x in operands[:2])
-        and all(not x.is_meta and (x.data_ptr() or not x.numel()) for x in present)
-        and (operands.offs is None or operands.offs.is_contiguous())
-    )
+    in_memory = all(not x.is_meta and (x.data_ptr() or not x.numel()) for x in present)
+    return in_memory and (operands.offs is None or operands.offs.is_contiguous())
 
 
 class Call:
     """Everything about a product but its addresses, alpha and beta. It holds no tensor."""
 
     def __init__(
-        self, operands: Operands, alpha: float, beta: float, options: Options, training: bool, out: torch.Tensor | None
+        self,
+        operands: Operands,
+        alpha: float,
+        beta: float,
+        options: Options,
+        training: bool,
+        out: torch.Tensor | None,
+        vector: str,
     ) -> None:
         self.options = options
-        if options.transposed:
-            operands = operands._replace(b=operands.b.mT)
+        operands, added = vectors_as_matrices(operands, options, vector)
+        self.of_matrices = not added
+        operands = operands.untransposed(options)
         self.signature = signature = signature_of(operands, alpha, beta, with_precision(options))
         self.tracked = training and any(x is not None and x.requires_grad for x in (*operands, out))
         self.gradients: Gradients | None = None
@@ -83,7 +112,8 @@ class Call:
             check_differentiable(operands, signature.dtype)
         self._device = device_for(operands.a.device)
         self._allocate = allocator(self._device)
-        self._result = _dense(signature.shape, signature.dtype)
+        shape = tuple(size for dim, size in enumerate(signature.shape, -len(signature.shape)) if dim not in added)
+        self._result = _dense(shape, signature.dtype)
         self._wide = _dense(signature.wide_shape, signature.dtype)
         if 0 in signature.batch:  # with no groups every row lies past the last offset, and nothing is launched
             self._allocate = functools.partial(_zeros, operands.a.device)
@@ -93,9 +123,10 @@ class Call:
         # Where each input's address is in a list of addresses, its window, and the bytes that it spans.
         self._reads = [(Operands._fields.index(name), x.window, x.window.nbytes) for name, x in self._memory.items()]
         self._memory.pop("offs", None)
-        self._memory["d"] = _fresh(*self._result)
+        self._memory["d"] = _fresh(*_dense(signature.shape, signature.dtype))
         if out is not None:
-            check_out(out, signature.shape, signature.dtype, operands.a.device)
+            check_out(out, shape, signature.dtype, operands.a.device)
+            out = functools.reduce(torch.unsqueeze, added, out)
             self._memory["d"] = d = Memory(out.dtype, Window.of(out))
             if overlaps_itself(d.window):
                 raise InvalidProblemError(f"out overlaps itself: shape {tuple(out.shape)}, strides {out.stride()}")

@@ -16,11 +16,11 @@ def unwrap(tensors: Fields, alpha: float, options: Options, vector: str) -> tupl
     a, b, c, bias, scale_a, scale_b, offs = tensors
     a_k = _depth("a", a, -1)
     b_k = _depth("b", b, -1 if options.transposed or vector == "b" else -2)
-    if a_k != b_k:
+    if a_k != b_k and not options.packed_k:  # operands that are unwrapped already count bytes
         raise different_depths(a.shape, b.shape, a_k, b_k)
     if isinstance(a, Packed) or isinstance(b, Packed):
         a_packing, b_packing = (x.kind.value if isinstance(x, Packed) else None for x in (a, b))
-        options = Options(options.transposed, a_k, a_packing, b_packing, *options[4:])
+        options = Options(a_k, a_packing, b_packing, *options[3:])
         a, b = stored(a), stored(b)
     if isinstance(scale_a, (int, float)):
         alpha, scale_a = alpha * scale_a, None
@@ -50,15 +50,17 @@ def _depth(name: str, operand: Any, dim: int) -> int:
     return operand.length
 
 
-def autocast(operands: Operands) -> Operands:
+def autocast(tensors: Fields) -> Fields:
     """A, B, C and the bias in autocast's type, as for `torch.addmm`. Products of integers or fp8 stay as they are."""
-    device = operands.a.device.type
-    if device not in ("cuda", "cpu") or not torch.is_autocast_enabled(device) or operands.a.dtype not in _AUTOCAST_FROM:
-        return operands
+    a = tensors[0]
+    if not _is_cast(a) or not torch.is_autocast_enabled(device := "cuda" if a.is_cuda else "cpu") or a.is_meta:
+        return tensors
     dtype = torch.get_autocast_dtype(device)
-    cast: list[Any] = [x.to(dtype) if x is not None and x.dtype in _AUTOCAST_FROM else x for x in operands[:4]]
-    cast += operands[4:]
-    return Operands(*cast)
+    return *[x.to(dtype) if _is_cast(x) and x.dtype != dtype else x for x in tensors[:4]], *tensors[4:]
+
+
+def _is_cast(x: Any) -> bool:
+    return isinstance(x, torch.Tensor) and x.dtype in _AUTOCAST_FROM
 
 
 def vectors_as_matrices(operands: Operands, options: Options, vector: str) -> tuple[Operands, tuple[int, ...]]:

@@ -73,6 +73,8 @@ class Gradients:
         self._a, self._b, self._c, self._bias = (_ABSENT if x is None else Form.of(x) for x in operands[:4])
         self._activation = _activation(options)
         self._plain = operands.scale_a is None and operands.scale_b is None and operands.a.dtype == operands.b.dtype
+        is_layer = options.transposed and operands.offs is None and len(self._b.shape) == 2 and not self._b.column_major
+        self.of_layer = is_layer and self._plain and options.out_dtype in (None, self._a.dtype)
 
     def to_save(self, tensors: Fields, wanted: Sequence[bool]) -> Fields:
         a, b, _, _, scale_a, scale_b, offs = tensors
@@ -95,22 +97,15 @@ class Gradients:
         return both
 
     def through_product(
-        self, grad: torch.Tensor, saved: Fields, wanted: Sequence[bool], alpha: float, beta: float
-    ) -> tuple[torch.Tensor | None, ...]:
-        """The gradients of a, b, c and bias, from the preactivation's."""
+        self, grad: torch.Tensor, saved: Fields, alpha: float
+    ) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+        """The gradients of a and b, from the preactivation's."""
         offs = saved[-1]
-        to_a = to_b = to_c = to_bias = None
-        if wanted[0] or wanted[1]:
-            if 0 in grad.stride():  # as `sum` leaves it; no fast kernel reads that
-                grad = grad.contiguous()
-            for_a, for_b = self.factors(grad, saved)
-            to_a = self._gradient_of_a(*for_a, offs, alpha) if for_a else None
-            to_b = self._summed_product(*for_b, self._b, offs, alpha) if for_b else None
-        if wanted[2]:
-            to_c = self.gradient_of_c(self._inside_groups(grad, offs), beta)
-        if wanted[3]:
-            to_bias = self.gradient_of_bias(grad, offs)
-        return to_a, to_b, to_c, to_bias
+        if 0 in grad.stride():  # as `sum` leaves it; no fast kernel reads that
+            grad = grad.contiguous()
+        for_a, for_b = self.factors(grad, saved)
+        to_a = self._gradient_of_a(*for_a, offs, alpha) if for_a else None
+        return to_a, self._summed_product(*for_b, self._b, offs, alpha) if for_b else None
 
     def factors(self, grad: torch.Tensor, saved: Fields) -> tuple[Pair | None, Pair | None]:
         """(x, y) with a's gradient `x @ y`, and (x, y) with b's gradient `x.mT @ y`; None where it is not wanted."""
@@ -128,8 +123,8 @@ class Gradients:
                 for_b = _scaled(grad, scale_b, offs, cut_result, dtype)
         return None if b is None else (for_a, weight), None if a is None else (for_b, a) if transposed else (a, for_b)
 
-    def gradient_of_c(self, grad: torch.Tensor, beta: float) -> torch.Tensor:
-        total = _sum_to(grad, self._c)
+    def gradient_of_c(self, grad: torch.Tensor, beta: float, offs: torch.Tensor | None = None) -> torch.Tensor:
+        total = _sum_to(self._inside_groups(grad, offs), self._c)
         return total if beta == 1 else torch.zeros_like(total) if beta == 0 else total * beta
 
     def gradient_of_bias(self, grad: torch.Tensor, offs: torch.Tensor | None = None) -> torch.Tensor:
@@ -212,11 +207,11 @@ def _join_broadcast_batches(x: torch.Tensor, y: torch.Tensor, kept: Shape) -> tu
 
 
 def _sum_to(grad: torch.Tensor, form: Form) -> torch.Tensor:
+    if form.dtype.itemsize <= grad.itemsize:
+        return grad.sum_to_size(form.shape)
     extra = grad.dim() - len(form.shape)
     dims = [dim for dim in range(grad.dim()) if dim < extra or form.shape[dim - extra] == 1]
-    if dims:
-        grad = grad.sum(dims, dtype=form.dtype if form.dtype.itemsize > grad.dtype.itemsize else None)
-    return grad if grad.dim() == len(form.shape) else grad.reshape(form.shape)
+    return (grad.sum(dims, dtype=form.dtype) if dims else grad).reshape(form.shape)
 
 
 def _group_of(size: int, offs: torch.Tensor) -> torch.Tensor:

@@ -46,7 +46,7 @@ def grouped_gemm(
     bias and `scale_b` may be (G, N) or (G, 1, N), and `scale_a` (G, M, 1); a (G, 1, 1) scale is one value a group.
     With lists, c, bias, the scales and out may be lists too.
     """
-    options = (False, 0, None, None, activation, gated, out_dtype, precision, batch_invariant)
+    options = (0, None, None, False, activation, gated, out_dtype, precision, batch_invariant)
     if isinstance(a, (list, tuple)) or isinstance(b, (list, tuple)):
         if offs is not None:
             raise InvalidProblemError("offs is given with lists of matrices; it must be None")

@@ -56,7 +56,7 @@ def _directly(columns: Sequence[Sequence[Any]], alpha: float, beta: float, optio
     try:
         for tensors in groups:
             found = find_call(tensors, alpha, beta, options, torch.is_grad_enabled())
-            if found is None or found[0].tracked or found[0].signature.batch:
+            if found is None or found[0].tracked or found[0].signature.batch or not found[0].of_matrices:
                 return None
             signatures.append(found[0].signature)
     except BaracudaError:  # the general route raises it again, and names the group
@@ -91,13 +91,15 @@ def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:
 
 def _call(groups: Sequence[Fields], alpha: float, beta: float, options: Options) -> list[Tensor]:
     columns = [[x for x in column if x is not None] for column in zip(*groups, strict=True)]
-    return list(torch.ops.baracuda_triton.gemm_list.default(*columns[:6], *options[1:], alpha, beta))
+    return list(torch.ops.baracuda_triton.gemm_list.default(*columns[:6], *options, alpha, beta))
 
 
 def _checked(arguments: Fields) -> tuple[list[Operands], list[Signature], Options]:
     """The operator's arguments as groups. An empty list stands for an absent operand."""
     count = len(arguments[0])
-    options = checked_options((False, *arguments[6:-2]))
+    options = checked_options(arguments[6:-2])
+    if any(options[:4]):
+        raise NotSupportedError("packed or transposed operands in lists are not supported")
     columns = [_one_each(name, x or None, count) for name, x in zip(_NAMES, arguments, strict=False)]
     groups, signatures = [Operands(*tensors) for tensors in zip(*columns, strict=True)], []
     for index, operands in enumerate(groups):
@@ -146,16 +148,19 @@ class ListProduct(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, options: Options, alpha: float, beta: float, *tensors: Tensor | None) -> Fields:
-        ctx.save_for_backward(*tensors)
-        ctx.recipe = options, alpha, beta
-        return tuple(below_autograd(_call, (_in_groups(tensors), alpha, beta, options)))
+        groups = [Operands(*operands) for operands in _in_groups(tensors)]
+        needs = [any(column) for column in zip(*_in_groups(ctx.needs_input_grad[3:]), strict=True)]
+        kept = (needs[1], needs[0], False, False, True, True, True)
+        ctx.save_for_backward(
+            *(x if keep or options.nonlinear else None for group in groups for x, keep in zip(group, kept, strict=True))
+        )
+        ctx.recipe = options, alpha, beta, needs, [Gradients(operands, options, multiply) for operands in groups]
+        return tuple(below_autograd(_call, (groups, alpha, beta, options)))
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Fields:
-        options, alpha, beta = ctx.recipe
+        options, alpha, beta, needs, rules = ctx.recipe
         groups = [Operands(*tensors) for tensors in _in_groups(ctx.saved_tensors)]
-        needs = [any(column) for column in zip(*_in_groups(ctx.needs_input_grad[3:]), strict=True)]
-        rules = [Gradients(operands, options, multiply) for operands in groups]
         if options.nonlinear:
             inputs = _call(groups, alpha, beta, options._replace(activation=None, gated=False))
             grads = tuple(map(functools.partial(Gradients.through_activation, in_place=False), rules, grads, inputs))

@@ -16,8 +16,8 @@ from .signature import Signature, signature_of
 
 # DTensor tells calls apart by their arguments from the first integer on, so `packed_k` comes before the other options.
 OPTIONS = (
-    "int packed_k, str? a_packing, str? b_packing, str? activation, bool gated, ScalarType? out_dtype, "
-    "str? precision, bool batch_invariant, float alpha, float beta"
+    "int packed_k, str? a_packing, str? b_packing, bool transposed, str? activation, bool gated, "
+    "ScalarType? out_dtype, str? precision, bool batch_invariant, float alpha, float beta"
 )
 _TENSORS = "Tensor a, Tensor b, Tensor? c, Tensor? bias, Tensor? scale_a, Tensor? scale_b, Tensor? offs"
 
@@ -25,12 +25,12 @@ library = torch.library.Library("baracuda_triton", "DEF")
 
 
 def split_arguments(arguments: Fields) -> tuple[Operands, float, float, Options]:
-    return Operands(*arguments[:7]), arguments[-2], arguments[-1], Options(False, *arguments[7:-2])
+    return Operands(*arguments[:7]), arguments[-2], arguments[-1], Options(*arguments[7:-2])
 
 
 def signature_of_arguments(arguments: Fields) -> Signature:
     operands, alpha, beta, options = split_arguments(arguments)
-    return signature_of(operands, alpha, beta, checked_options(options))
+    return signature_of(operands.untransposed(options), alpha, beta, checked_options(options))
 
 
 def register(name: str, schema: str, real: Callable, fake: Callable, autograd: Callable) -> None:
@@ -68,8 +68,8 @@ def _real(keep: bool, *arguments: Any) -> Any:
     *tensors, offs = map(plain, arguments[:7])
     tensors.append(offs if offs is None else offs.contiguous())
     alpha, beta = arguments[-2:]
-    found = find_call(tuple(tensors), alpha, beta, (False, *arguments[7:-2]), False)
-    if found is None:
+    found = find_call(tuple(tensors), alpha, beta, arguments[7:-2], False)
+    if found is None or not found[0].of_matrices:
         signature_of_arguments(arguments)
         raise InvalidProblemError("an operand has elements but no memory; its storage may have been freed")
     call, addresses = found
@@ -91,7 +91,7 @@ def _autograd(keep: bool, *arguments: Any) -> Any:
     gradients = Gradients(operands, options, multiply)
     both = keep or gradients.needs_preactivation
     run = functools.partial(below_autograd, ops.gemm_and_preactivation.default if both else ops.gemm.default)
-    results = Product.apply(*operands, alpha, beta, gradients, run, arguments)
+    results = Product.apply(*operands[:4], (operands, alpha, beta, gradients, run, arguments))
     return results[0] if both and not keep else results
 
 

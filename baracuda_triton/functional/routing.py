@@ -5,10 +5,12 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from ..packing import Packed
 from .arguments import Fields, Operands, Options, check_tensor, checked_options, real_number
 from .calls import find_call
 from .conversion import autocast, unwrap, vectors_as_matrices
 from .gradients import Gradients, refuse_gradient
+from .layer_gradients import layer_gradients
 from .signature import check_out
 
 _is_compiling = torch.compiler.is_dynamo_compiling
@@ -37,37 +39,28 @@ def is_direct() -> bool:
 
 
 def multiply(
-    tensors: Fields, alpha: float, beta: float, options: Fields, out: torch.Tensor | None = None
+    tensors: Fields, alpha: float, beta: float, options: Fields, out: torch.Tensor | None = None, vector: str = ""
 ) -> torch.Tensor:
-    """The product of anything that a user may pass."""
+    """The product of anything that a user may pass.
+
+    `vector` names an operand, "a" or "b", whose last dimension is K and whose others are batches.
+    """
     if type(alpha) is not float or type(beta) is not float:
         alpha, beta = real_number("alpha", alpha), real_number("beta", beta)
-    if is_direct():
-        result = _directly(tensors, alpha, beta, options, out)
-        if result is not None:
-            return result
-    return multiply_converted(tensors, alpha, beta, options, out)
-
-
-def multiply_converted(
-    tensors: Fields, alpha: float, beta: float, fields: Fields, out: torch.Tensor | None, vector: str = ""
-) -> torch.Tensor:
-    """`vector` names an operand, "a" or "b", whose last dimension is K and whose others are batches."""
-    operands, alpha, options = unwrap(tensors, alpha, checked_options(fields), vector)
-    if out is None:
-        operands = autocast(operands)
-    else:
-        check_tensor("out", out)
-    operands, added = vectors_as_matrices(operands, options, vector)
     watched = is_watched()
-    if out is not None and not added and not watched and _directly(operands, alpha, beta, options, out) is not None:
-        return out
-    if out is not None and _is_grad_enabled() and any(x is not None and x.requires_grad for x in (*operands, out)):
-        refuse_gradient("through out=")
+    if (watched or _is_autocasting()) and out is None:
+        tensors = autocast(tensors)
+    if not watched and (result := _directly(tensors, alpha, beta, options, out, vector)) is not None:
+        return result
 
-    result = None if watched else _directly(operands, alpha, beta, options, None)
-    if result is None:
-        result = _through_operator(operands, alpha, beta, options)
+    operands, alpha, unwrapped = unwrap(tensors, alpha, checked_options(options), vector)
+    if out is not None:
+        check_tensor("out", out)
+        if _is_grad_enabled() and any(x is not None and x.requires_grad for x in (*operands, out)):
+            refuse_gradient("through out=")
+    operands, added = vectors_as_matrices(operands, unwrapped, vector)
+    if watched or (result := _directly(operands, alpha, beta, unwrapped, None, "")) is None:
+        result = _through_operator(operands, alpha, beta, unwrapped)
     if added:
         result = result.squeeze(added)
     if out is None:
@@ -77,9 +70,9 @@ def multiply_converted(
 
 
 def _directly(
-    tensors: Fields, alpha: float, beta: float, options: Fields, out: torch.Tensor | None
+    tensors: Fields, alpha: float, beta: float, options: Fields, out: torch.Tensor | None, vector: str
 ) -> torch.Tensor | None:
-    found = find_call(tensors, alpha, beta, options, _is_grad_enabled(), out)
+    found = find_call(tensors, alpha, beta, options, _is_grad_enabled(), out, vector)
     if found is None:
         return None
     call, addresses = found
@@ -87,33 +80,34 @@ def _directly(
         return call.run_into(out, addresses, alpha, beta)
     if not call.tracked:
         return call.run(addresses, alpha, beta)
+    if not call.of_matrices or type(tensors[0]) is Packed or type(tensors[1]) is Packed:
+        return None  # autograd must see the conversions
     if call.gradients is None:
         call.gradients = Gradients(Operands(*tensors), call.options, multiply)
-    if call.gradients.needs_preactivation:
-        return _record(*tensors, alpha, beta, call.gradients, call.run_keeping, addresses)[0]
-    return _record(*tensors, alpha, beta, call.gradients, call.run, addresses)
+    run = call.run_keeping if call.gradients.needs_preactivation else call.run
+    results = _record(*tensors[:4], (tensors, alpha, beta, call.gradients, run, addresses))
+    return results[0] if type(results) is tuple else results
 
 
 def _through_operator(operands: Operands, alpha: float, beta: float, options: Options) -> torch.Tensor:
-    if options.transposed:
-        operands = operands._replace(b=operands.b.mT)
+    """B stays as it is stored, so that both routes save the same tensors: a checkpoint may recompute by the other."""
     if hasattr(operands.a, "device_mesh") or hasattr(operands.b, "device_mesh"):
         from . import sharding  # it imports DTensor, which is slow to import
 
         return sharding.multiply(operands, alpha, beta, options)
-    return torch.ops.baracuda_triton.gemm.default(*operands, *options[1:], alpha, beta)
+    return torch.ops.baracuda_triton.gemm.default(*operands, *options, alpha, beta)
 
 
 class Product(torch.autograd.Function):
     """The autograd node of both eager calls and the operators. The preactivation, if kept, is a second result."""
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Any:
-        """Takes the tensors of `Operands`, alpha, beta, `Gradients`, and `run` with its first argument."""
-        alpha, beta, gradients, run, first = arguments[7:]
+    def forward(ctx: Any, a: Any, b: Any, c: Any, bias: Any, recipe: Fields) -> Any:
+        """`recipe` is all `Operands`, alpha, beta, `Gradients`, and `run` with its first argument."""
+        tensors, alpha, beta, gradients, run, first = recipe
         results = run(first, alpha, beta)
         x = results[1] if type(results) is tuple else results if gradients.options.activation else None
-        ctx.save_for_backward(x, *gradients.to_save(arguments[:7], ctx.needs_input_grad))
+        ctx.save_for_backward(x, *gradients.to_save(tensors, ctx.needs_input_grad))
         ctx.set_materialize_grads(False)
         ctx.recipe = gradients, alpha, beta
         return results
@@ -122,8 +116,9 @@ class Product(torch.autograd.Function):
     def backward(ctx: Any, grad: torch.Tensor | None, grad_of_preactivation: torch.Tensor | None = None) -> Any:
         gradients, alpha, beta = ctx.recipe
         x, *saved = ctx.saved_tensors
+        watched = is_watched()
         if x is not None and grad is not None:
-            eager = not is_watched() and type(x) is type(grad) is torch.Tensor and torch._C._has_storage(grad)
+            eager = not watched and type(x) is type(grad) is torch.Tensor and torch._C._has_storage(grad)
             grad = gradients.through_activation(grad, x, in_place=eager)
             if eager:  # let go of x before the products allocate, as separate nodes would
                 del x
@@ -131,10 +126,15 @@ class Product(torch.autograd.Function):
         if grad_of_preactivation is not None:
             grad = grad_of_preactivation if grad is None else grad + grad_of_preactivation
         if grad is None:
-            return (None,) * 12
-        return *gradients.through_product(grad, saved, ctx.needs_input_grad, alpha, beta), *_NO_GRADIENTS
+            return None, None, None, None, None
+        products = None
+        if gradients.of_layer and not watched and not _is_grad_enabled():
+            products = layer_gradients(grad, saved[0], saved[1], alpha, gradients.options.precision)
+        to_a, to_b = products or gradients.through_product(grad, saved, alpha)
+        _, _, wants_c, wants_bias, _ = ctx.needs_input_grad
+        to_c = gradients.gradient_of_c(grad, beta, saved[-1]) if wants_c else None
+        return to_a, to_b, to_c, gradients.gradient_of_bias(grad, saved[-1]) if wants_bias else None, None
 
 
-_NO_GRADIENTS = (None,) * 8
 # `Product.apply` without its preparations for torch.func, which direct calls are never under.
 _record = super(torch.autograd.Function, Product).apply

@@ -32,6 +32,8 @@ def _placements(results: int, *arguments: Any) -> list[tuple[list, list]]:
         return [choice(Shard(rank + dim), dims)] if dims else []
 
     choices = [choice(Replicate(), {})]
+    if options.transposed:  # `multiply` never passes that
+        return choices
     for dim in range(-rank, -2) if plain else ():
         choices += along(dim)
     if plain or a.ndim == 3 or b.ndim == 2:
@@ -63,16 +65,17 @@ def multiply(operands: Operands, alpha: float, beta: float, options: Options) ->
     for name, x in zip(Operands._fields, operands, strict=True):
         if x is not None and not isinstance(x, DTensor):
             raise InvalidProblemError(f"{name} is a plain tensor among DTensors; it must be a DTensor too")
+    operands, options = operands.untransposed(options), options._replace(transposed=False)
     a, b, c, bias = operands[:4]
     depths: tuple[Any, ...] = ((a, a.dim() - 1), (b, b.dim() - 2))
     divides_k = any(placement.is_shard(dim) for x, dim in depths for placement in x.placements)
     if not divides_k or _is_linear(operands, options) or operands.offs is not None or not _can_sum(operands, options):
-        return _ops.gemm.default(*operands, *options[1:], alpha, beta)
+        return _ops.gemm.default(*operands, *options, alpha, beta)
 
     dtype = options.out_dtype or (a.dtype if a.dtype.itemsize > 1 else torch.bfloat16)
     wide = torch.float64 if a.dtype == torch.float64 else torch.float32
     bare = options._replace(activation=None, gated=False, out_dtype=wide)
-    x = _ops.gemm.default(a, b, None, None, *operands[4:], *bare[1:], alpha, beta)
+    x = _ops.gemm.default(a, b, None, None, *operands[4:], *bare, alpha, beta)
     x = x.redistribute(placements=[Replicate() if p.is_partial() else p for p in x.placements])
     if c is not None and beta != 0:
         x = x + beta * c.to(wide)

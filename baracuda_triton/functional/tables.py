@@ -1,6 +1,5 @@
 """One launch for separate matrices, whose addresses and sizes go to the device in a table."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from ..launch import current_stream
 from ..planning import plan_for
 from ..problem import ALIGNMENT, Grouping, Operand, Problem, device_for
 from ..problem.checks import SIZE_LIMIT, check_supported
+from ..problem.tables import is_aligned
 from ..vocabulary.errors import InvalidProblemError
 from ..vocabulary.preference import PlanPreference
 from .arguments import Fields, Operands, Options
@@ -19,6 +19,7 @@ from .launching import allocator
 from .signature import Signature
 
 _ANY_LEADING = 1024  # in a problem, in place of the leading dimensions that the table holds
+_FREE_PADDING = 1 << 22  # values
 
 
 class Column(NamedTuple):
@@ -31,6 +32,28 @@ class Column(NamedTuple):
 
 
 def run_table(
+    groups: Sequence[Fields], signatures: Sequence[Signature], alpha: float, beta: float, options: Options
+) -> list[Tensor]:
+    outliers = _with_long_vectors(groups, signatures)
+    if not outliers:
+        return _launch(groups, signatures, alpha, beta, options)
+    results: dict[int, Tensor] = {}
+    for part in (sorted(outliers), [index for index in range(len(groups)) if index not in outliers]):
+        done = run_table([groups[i] for i in part], [signatures[i] for i in part], alpha, beta, options)
+        results.update(zip(part, done, strict=True))
+    return [results[index] for index in range(len(groups))]
+
+
+def _with_long_vectors(groups: Sequence[Fields], signatures: Sequence[Signature]) -> set[int]:
+    """Groups to launch apart: stacked biases and scales are padded to the longest, which could dwarf the job."""
+    _, _, _, bias, scale_a, scale_b, _ = groups[0]
+    by_row, by_column = scale_a is not None, bias is not None or scale_b is not None
+    lengths = [one.m * by_row + one.n * by_column for one in signatures]
+    limit = (2 * sum(lengths) + _FREE_PADDING) // len(lengths)
+    return {index for index, length in enumerate(lengths) if length > limit}
+
+
+def _launch(
     groups: Sequence[Fields], signatures: Sequence[Signature], alpha: float, beta: float, options: Options
 ) -> list[Tensor]:
     given = dict(zip(Operands._fields, zip(*groups, strict=True), strict=True))
@@ -102,11 +125,8 @@ def _column(name: str, matrices: Sequence[Tensor], gated: bool) -> Column:
     leading = [
         strides[outer] if shape[outer] > 1 and shape[inner] else shape[inner] or ALIGNMENT for shape, strides in layouts
     ]
-    halves = 2 if gated and name in ("b", "c") and not by_columns else 1  # the up half must start on a boundary too
-    dtype = matrices[0].dtype
-    unit = math.gcd(*leading, *(shape[inner] // halves for shape, _ in layouts)) * dtype.itemsize
-    # Aligned operands may be read through TMA, which cannot repeat a row.
-    aligned = math.gcd(unit, *addresses) % ALIGNMENT == 0 and (name == "c" or all(leading))
+    dtype, lengths = matrices[0].dtype, [shape[inner] for shape, _ in layouts]
+    aligned = is_aligned(name, dtype, by_columns, gated, addresses, leading, lengths)
     row_stride, col_stride = (1, _ANY_LEADING) if by_columns else (_ANY_LEADING, 1)
     return Column(matrices, Operand(dtype, row_stride, col_stride, aligned=aligned), addresses, leading)
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
+from ..functional.arguments import checked_activation
 from ..vocabulary.errors import InvalidProblemError
-from ..vocabulary.kinds import ActivationKind
 
 OPTIONS = ("activation", "gated", "batch_invariant")
 
@@ -21,17 +21,14 @@ class FusedLayer(torch.nn.Module):
     batch_invariant: bool = False
 
     def _set_options(self, activation: str | None, gated: bool, batch_invariant: bool) -> None:
-        known = [str(kind) for kind in ActivationKind]
-        if activation is not None and str(activation) not in known:
-            raise InvalidProblemError(f"activation is {activation!r} and must be None or one of {', '.join(known)}")
+        self.activation = checked_activation(activation)
         if gated and self.out_features % 2:
             raise InvalidProblemError(f"out_features is {self.out_features} and must be even to hold [gate | up]")
-        self.activation = None if activation is None else str(activation)
         self.gated = gated
         self.batch_invariant = batch_invariant
 
     def _options(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in OPTIONS}
+        return {"activation": self.activation, "gated": self.gated, "batch_invariant": self.batch_invariant}
 
     def extra_repr(self) -> str:
         chosen = "".join(f", {name}={value}" for name, value in self._options().items() if value)

@@ -7,6 +7,8 @@ from ..functional import linear
 from ..vocabulary.errors import InvalidProblemError
 from .fused import FusedLayer
 
+torch.fx.wrap("linear")  # a converted model can still be traced symbolically
+
 
 class Linear(FusedLayer, torch.nn.Linear):
     """`activation(x @ weight.T + bias)`, with the parameters and the initialisation of `torch.nn.Linear`.

@@ -22,7 +22,6 @@ class QuantizedLinear(FusedLayer):
 
     codes: Tensor
     scale: Tensor
-    _float_type: Tensor
 
     def __init__(
         self,
@@ -60,43 +59,41 @@ class QuantizedLinear(FusedLayer):
 
     @property
     def quantized_weight(self) -> QuantizedWeight:
-        kind = self.format.kind
-        values = Packed(self.codes, kind, -1, self.in_features) if kind is ElementKind.S4 else self.codes
-        return QuantizedWeight(values, self.scale)
+        return QuantizedWeight(self._values(), self.scale)
 
     @property
     def weight(self) -> Tensor:
         """A dequantised copy, made at each reading, for models that look at their layers' weights."""
-        return self.quantized_weight.dequantize(self._float_type.dtype)
+        return self.quantized_weight.dequantize(self._float_type)
 
     def forward(self, input: Tensor) -> Tensor:
         out_dtype = None
-        if torch.is_autocast_enabled(input.device.type):
-            input = input.to(torch.get_autocast_dtype(input.device.type))
-        elif input.dtype == torch.float32:  # weight-only products take 16-bit activations
+        # Weight-only products take 16-bit activations, which autocast provides if it is on.
+        if input.dtype is torch.float32 and not torch.is_autocast_enabled("cuda" if input.is_cuda else "cpu"):
             input, out_dtype = input.bfloat16(), torch.float32
-        values, scale = self.quantized_weight
-        return linear(input, values, self.bias, scale_b=scale, out_dtype=out_dtype, **self._options())
+        return linear(input, self._values(), self.bias, scale_b=self.scale, out_dtype=out_dtype, **self._options())
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, {self.format}"
 
+    def _values(self) -> Tensor | Packed:
+        kind = self.format.kind
+        return Packed(self.codes, kind, -1, self.in_features) if kind is ElementKind.S4 else self.codes
+
     def _hold(self, form: Format, codes: Tensor, scale: Tensor, dtype: torch.dtype) -> None:
-        self.format = form
+        self.format, self._float_type = form, dtype
         self.register_buffer("codes", codes)
         self.register_buffer("scale", scale)
-        self.register_buffer("_float_type", torch.empty(0, dtype=dtype), persistent=False)  # follows `.to(dtype)`
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """`.to(dtype)` would round the scales and widen fp8 codes, so those two only follow the device."""
 
         def apply(tensor: Tensor) -> Tensor:
-            if tensor is self._float_type:
-                return torch.empty(0, dtype=fn(tensor).dtype)
             result = fn(tensor)
             fixed = tensor is self.codes or tensor is self.scale
             return tensor.to(result.device) if fixed and result.dtype != tensor.dtype else result
 
+        self._float_type = fn(self.scale.new_empty(0, dtype=self._float_type)).dtype
         return super()._apply(apply, recurse)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:

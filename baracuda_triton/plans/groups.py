@@ -9,6 +9,7 @@ import torch
 from ..problem import ALIGNMENT, Device, Grouping, Operand, Problem
 from ..problem.checks import SIZE_LIMIT, check_supported
 from ..problem.overlap import Window, first_clash
+from ..problem.tables import is_aligned
 from ..vocabulary.errors import BaracudaError, InvalidProblemError
 from ..vocabulary.views import MatrixMut, MatrixRef
 from .descriptor import GemmDescriptor, dense_operands, problem_of, slots_of
@@ -97,14 +98,14 @@ class CheckedGroups:
 
     def unaligned(self) -> list[str]:
         """The operands that some group cannot give in whole 16-byte pieces."""
-        return sorted(
-            {
-                name
-                for placed in self.placed
-                for name, (slot, _, _, _, window) in placed.items()
-                if (window.address | (window.strides[1] | window.shape[2]) * slot.dtype.itemsize) % ALIGNMENT
-            }
-        )
+        return [name for name in MATRICES if not self._is_aligned(name)]
+
+    def _is_aligned(self, name: str) -> bool:
+        places = [placed[name] for placed in self.placed if name in placed]
+        slot = slots_of(self.largest)[name]
+        columns = [x.window.address for x in places], list(map(_leading_dimension, places))
+        lengths = [x.window.shape[2] for x in places]
+        return is_aligned(name, slot.dtype, slot.column_major, self.largest.gated, *columns, lengths)
 
     def upload(self, device: torch.device) -> dict[str, torch.Tensor]:
         """The tables, under the names that a launch takes them by."""

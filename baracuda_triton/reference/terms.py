@@ -65,6 +65,8 @@ def read_terms(
     left, right = torch.atleast_2d(left), right[:, None] if right.dim() == 1 else right
     if 0 in (a.ndim, b.ndim) or left.shape[-1] != right.shape[-2]:
         raise InvalidProblemError(f"a of shape {tuple(a.shape)} and b of shape {tuple(b.shape)} differ in K")
+    if activation is not None and str(activation) not in map(str, ActivationKind):
+        raise InvalidProblemError(f"activation is {activation!r}; these are: {', '.join(map(str, ActivationKind))}")
     if gated and right.shape[-1] % 2:
         raise InvalidProblemError(f"a gated product needs an even n, as [gate | up]; n is {right.shape[-1]}")
     if isinstance(scale_b, torch.Tensor) and scale_b.dim() > 1 and scale_b.shape[-2] > 1:

@@ -86,7 +86,7 @@ def read_table(path: Path) -> Table:
             raise ValueError(f"it is larger than {MOST_BYTES >> 20} MiB")
         document = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
         return Table(path, _configs_in(document), document)
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return Table(path, {}, {})
     except (OSError, ValueError, RecursionError) as error:
         raise TableError(

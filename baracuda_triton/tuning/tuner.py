@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from tqdm import tqdm
 
 from ..planning import forget_plans, plan_with
 from ..problem import Device, Problem
@@ -40,6 +39,8 @@ def tune(
     `shapes` is a list of `Shape` or of (m, n, k), the path of a shape list, or what `record_shapes` collected.
     They are taken in order, and none is begun after `budget_s` seconds. `tables` names another folder for the winners.
     """
+    from tqdm import tqdm  # products never need it
+
     started = time.monotonic()
     if budget_s is not None and not budget_s > 0:
         raise InvalidProblemError(f"the time budget is {budget_s} and must be a positive number of seconds")

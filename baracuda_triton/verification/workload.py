@@ -1,20 +1,19 @@
 """Random operands for a problem, on which any of its plans can be run and checked."""
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from ..launch import current_stream
 from ..packing import Packed
+from ..planning import Plan
 from ..problem import ALIGNMENT, Grouping, Operand, Problem
 from ..reference import Expectation, expect
 from ..vocabulary.kinds import ElementKind
 from .buffers import Buffer
 from .groups import GroupSizes, Part, group_table, parts_of
 from .values import Values
-
-if TYPE_CHECKING:
-    from ..planning import Plan
 
 _INPUTS = ("a", "b", "c", "bias", "scale_a", "scale_b")
 _OUTPUTS = ("d", "preactivation")
@@ -58,7 +57,7 @@ class Workload:
             self._addresses["c"] = self._addresses["d"]
         self._workspaces = [torch.empty(0, dtype=torch.uint8, device=self._device)]
 
-    def run(self, plan: "Plan") -> None:
+    def run(self, plan: Plan) -> None:
         """Launch on the current stream, without synchronising."""
         if self._workspaces[-1].nbytes < plan.workspace_bytes:
             size = 1 << (plan.workspace_bytes - 1).bit_length()
@@ -66,14 +65,14 @@ class Workload:
             self._workspaces.append(torch.empty(size, dtype=torch.uint8, device=self._device))
         self._launch(plan, self._workspaces[-1].data_ptr())
 
-    def check(self, plan: "Plan") -> None:
+    def check(self, plan: Plan) -> None:
         """Raise an `AssertionError` unless `plan` writes every result within its bound, and nothing else."""
         expectations = self.expectations
         self.run_guarded(plan)
         for name, expectation in expectations.items():
             expectation.check(self.buffers[name].view, f"{name} of {plan.config}")
 
-    def run_guarded(self, plan: "Plan") -> None:
+    def run_guarded(self, plan: Plan) -> None:
         """Run from poisoned results and workspace, and raise an `AssertionError` if anything around them changes."""
         # A floating-point type makes the poison NaN.
         scratch = Operand(torch.float8_e5m2, 0, 1)
@@ -114,9 +113,8 @@ class Workload:
             "precision": precision.get(problem.a_kind),
         }
 
-    def _launch(self, plan: "Plan", workspace: int) -> None:
-        stream = torch.cuda.current_stream(self._device).cuda_stream if self._device.type == "cuda" else 0
-        plan.run(stream, workspace, self.alpha, self.beta, **self._addresses)
+    def _launch(self, plan: Plan, workspace: int) -> None:
+        plan.run(current_stream(self.problem.device), workspace, self.alpha, self.beta, **self._addresses)
 
     def _spans(self, name: str, part: Part) -> tuple[range, range]:
         """Rows and columns, counted in stored elements."""

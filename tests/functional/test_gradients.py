@@ -1,9 +1,12 @@
+import contextlib
+import itertools
 import weakref
 
 import pytest
 import torch
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import baracuda_triton as bt
 from baracuda_triton import NotSupportedError
@@ -198,3 +201,40 @@ def test_peak_memory_is_at_most_torchs(random, activation, gated):
     with recording() as problems:
         ours = peak(lambda *given: bt.linear(*given, activation=activation, gated=gated))
     assert ours <= peak(theirs) + max(plan_for(problem).workspace_bytes for problem in problems)
+
+
+@pytest.mark.parametrize("watched", ["forward", "backward"])
+def test_a_checkpoint_may_recompute_by_the_other_route(random, watched):
+    def layer(x, weight):
+        return bt.linear(x, weight, activation="gelu")
+
+    def mode(stage):
+        return FlopCounterMode(display=False) if stage == watched else contextlib.nullcontext()
+
+    inputs = random(16, 16, grad=True), random(16, 16, grad=True)  # square, so that a transposition would pass unseen
+    with mode("forward"):
+        result = checkpoint(layer, *inputs, use_reentrant=False)
+    with mode("backward"):
+        actual = torch.autograd.grad(result.sum(), inputs)
+    for ours, wanted in zip(actual, torch.autograd.grad(layer(*inputs).sum(), inputs), strict=True):
+        assert_near(ours, wanted)
+
+
+@pytest.mark.parametrize("needs", [(True, True), (True, False), (False, True)])
+def test_a_layers_kept_launches_follow_the_layout_of_each_gradient(host, needs):
+    x, weight = host(2, 3, 8, dtype=torch.float64, grad=needs[0]), host(4, 8, dtype=torch.float64, grad=needs[1])
+    inputs = [tensor for tensor in (x, weight) if tensor.requires_grad]
+    values = host(25, dtype=torch.float64)
+    grads = values[:24].view(2, 3, 4), values[1:].view(2, 3, 4), values[:24].view(4, 3, 2).permute(2, 1, 0)
+    for grad, alpha in itertools.product(grads, (1.0, -2.0)):
+        ours, wanted = bt.linear(x, weight, alpha=alpha), alpha * functional.linear(x, weight)
+        torch.testing.assert_close(torch.autograd.grad(ours, inputs, grad), torch.autograd.grad(wanted, inputs, grad))
+
+
+def test_lists_without_an_activation_save_only_what_their_gradients_need(host):
+    a, b, c = host(3, 8, grad=True), host(8, 4), host(3, 4)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        [result] = bt.grouped_gemm([a], [b], c=[c])
+    assert [x.shape for x in saved] == [b.shape]
+    assert_near(torch.autograd.grad(result.sum(), a)[0], b.double().sum(1).expand(3, 8))

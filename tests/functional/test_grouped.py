@@ -9,7 +9,8 @@ from torch.nn import functional
 
 import baracuda_triton as bt
 from baracuda_triton import InvalidProblemError, NotSupportedError
-from baracuda_triton.functional.tables import _by_value
+from baracuda_triton.functional import tables
+from baracuda_triton.planning import recording
 from baracuda_triton.problem import Grouping
 
 from .support import (
@@ -189,7 +190,7 @@ def test_gradients_of_lists(host, activation, gated):
 
 def test_a_table_passed_by_value_keeps_all_64_bits(device):
     values = np.array([0, 1, 2**47 + 1, 2**62 + 3, *range(200)])
-    assert _by_value(values, device).flatten().tolist() == values.tolist()
+    assert tables._by_value(values, device).flatten().tolist() == values.tolist()
 
 
 def test_refusals(host):
@@ -212,3 +213,14 @@ def test_refusals(host):
             bt.grouped_gemm(*arguments, **keywords)
     with pytest.raises(NotSupportedError, match="gradient through out="):
         bt.grouped_gemm([a.requires_grad_()], [b[0]], out=[host(8, 6)])
+
+
+def test_one_long_group_does_not_lengthen_the_scales_of_the_others(host, monkeypatch):
+    monkeypatch.setattr(tables, "_FREE_PADDING", 0)
+    rows = [2, 1, 200, 3, 1, 2]
+    a, b, scales = [host(m, 16) for m in rows], [host(16, 8) for _ in rows], [host.scales(m, 1) for m in rows]
+    with recording() as problems:
+        results = bt.grouped_gemm(a, b, scale_a=scales)
+    assert sum(problem.batch * problem.scale_a.batch_stride for problem in problems) <= 2 * sum(rows)
+    for result, x, y, scale in zip(results, a, b, scales, strict=True):
+        bt.reference.assert_within_bound(result, x, y, scale_a=scale)

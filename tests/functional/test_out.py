@@ -51,3 +51,11 @@ def test_out_follows_the_rules_of_inference_tensors(host):
         assert torch.equal(bt.gemm(a, a, out=out), bt.gemm(a, a))
     with pytest.raises(RuntimeError, match="inference tensor"):
         bt.gemm(a, a, out=out)
+
+
+def test_vectors_are_written_in_place_unless_they_are_read(host):
+    a, x, out = host(3, 16, 16), host(3, 16), host(16, 3).mT
+    wanted = bt.gemv(a, x)
+    [problem] = problems_of(bt.gemv, a, x, out=out)
+    assert problem.d.col_stride == 3 and torch.equal(out, wanted)
+    assert bt.gemv(a, x, out=x) is x and torch.equal(x, wanted)

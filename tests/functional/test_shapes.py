@@ -146,3 +146,17 @@ def test_gemv_out(host):
     a, x = host(4, 4), host(4)
     expected = bt.gemv(a, x)
     assert bt.gemv(a, x, out=x) is x and torch.equal(x, expected)
+
+
+def test_a_batch_invariant_gemv_keeps_the_matrixs_rows_as_rows(host):
+    a, x = host(40, 32), host(32)
+    [problem] = problems_of(bt.gemv, a, x, batch_invariant=True)
+    assert (problem.m, problem.n) == (40, 1)
+    assert torch.equal(bt.gemv(a[7:8], x, batch_invariant=True), bt.gemv(a, x, batch_invariant=True)[7:8])
+
+
+def test_a_warm_call_tells_packed_operands_with_equal_bytes_apart(host):
+    data = host.integers(4, 2, low=0, high=255, dtype=torch.uint8)
+    for kind, k in [("s4", 4), ("u4", 4), ("u4", 3), ("bin", 16), ("bin", 9)]:
+        a = bt.Packed(data, bt.ElementKind(kind), -1, k)
+        assert torch.equal(bt.gemm(a, a.mT), bt.reference.gemm(a, a.mT))

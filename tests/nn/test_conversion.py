@@ -140,3 +140,9 @@ def test_a_quantised_model_keeps_its_hooks_and_loads_into_an_empty_one(device):
     x = torch.randn(16, 256, device=device, dtype=torch.bfloat16)
     with torch.no_grad():
         assert torch.equal(model[0](x), -empty[0](x)) and model[0](x).any()
+
+
+def test_a_converted_model_can_be_traced_symbolically():
+    model, x = Sequential(Linear(8, 4), torch.nn.ReLU()), torch.randn(2, 8)
+    nn.convert(model)
+    assert torch.equal(torch.fx.symbolic_trace(model)(x), model(x))

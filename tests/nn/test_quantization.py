@@ -117,3 +117,9 @@ def test_an_odd_row_of_nibbles_with_one_scale(device):
     x = torch.randn(16, 33, device=device).bfloat16().float()
     with torch.no_grad():
         torch.testing.assert_close(layer(x), torch.nn.functional.linear(x, layer.weight, layer.bias))
+
+
+def test_every_buffer_follows_the_layers_device():
+    layer = nn.QuantizedLinear(32, 8).to("meta", torch.float16)
+    assert all(buffer.is_meta for buffer in layer.buffers())
+    assert layer.weight.dtype == torch.float16

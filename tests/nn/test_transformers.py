@@ -12,12 +12,6 @@ transformers = pytest.importorskip("transformers")
 ROOT = Path(__file__).resolve().parents[2]
 
 
-@pytest.fixture(autouse=True)
-def _without_the_checkout_on_the_path(monkeypatch):
-    """transformers imports a package named `kernels`, which the checkout's folder of that name would hide."""
-    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if Path(entry).resolve() != ROOT])
-
-
 def test_a_tiny_llama_keeps_its_loss_gradients_and_tied_head(device):
     sizes = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
     config = transformers.LlamaConfig(**sizes, num_hidden_layers=1, tie_word_embeddings=True)

@@ -134,3 +134,11 @@ def test_run_refuses(device):
 def test_packed_operands_are_not_supported():
     with pytest.raises(bt.NotSupportedError, match="packed"):
         select(E.S4)
+
+
+def test_gated_halves_need_not_be_aligned_where_the_whole_is(device):
+    plan = select(layout=LayoutSku.RRR, gated=True)
+    [group] = groups_for(plan, [(5, 24, 16)], device)
+    group.d.fill_(torch.nan)
+    plan.run(plan.prepare([group]), workspace=workspace_for(plan, device))
+    bt.reference.assert_within_bound(group.d, group.a, group.b, gated=True)
