@@ -17,7 +17,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import triton
-from tqdm import tqdm
 from triton.runtime.cache import get_cache_manager
 
 from ..vocabulary.errors import InternalError
@@ -44,6 +43,8 @@ def compile_in_parallel(kernels: Iterable[Kernel], progress: bool = False) -> No
     missing = [kernel for kernel in dict.fromkeys(kernels) if not _read(kernel)]
     if len(missing) < 3:  # a worker takes as long to start as a kernel to compile
         return
+    from tqdm import tqdm  # a product never needs it
+
     workers = min(len(missing), len(os.sched_getaffinity(0)))
     with tqdm(total=len(missing), desc="compiling", disable=not progress) as bar, ThreadPoolExecutor(workers) as pool:
         try:

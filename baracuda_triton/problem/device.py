@@ -2,7 +2,7 @@
 
 import functools
 import os
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -67,7 +67,7 @@ def device_for(device: torch.device | str | None = None) -> Device:
 
 @functools.cache
 def _gpu(ordinal: int) -> Device:
-    card = torch.cuda.get_device_properties(ordinal)
+    card: Any = torch.cuda.get_device_properties(ordinal)
     capability = 10 * card.major + card.minor
     return Device(card.name, capability, card.multi_processor_count, card.shared_memory_per_block_optin, ordinal)
 

@@ -70,7 +70,7 @@ CASES = [
     ("tma_2", Family("e4m3", scales=True)),
     ("tma_2", Family("s4")),
     ("tma_2", Family("f32_simt", "ragged", split_f32=True, c=True, bias=F32, activation="silu")),
-    ("tma_3", Family("bf16", c=True)),
+    ("tma_narrowed", Family("bf16", c=True)),
     ("tma_swap", Family("bf16", "ragged", bias=BF16, activation="relu")),
     ("tma_swap", Family("e5m2", scales=True, out_dtype=torch.float8_e5m2)),
     ("tma_split", Family("s8", out_dtype=BF16, **EVERY_TERM)),

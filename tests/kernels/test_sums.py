@@ -85,7 +85,7 @@ def test_one_scale_is_not_read_as_many():
         ("split", Family("f64", layout="rrr")),
         ("swap", Family("f16*u4", "ragged", scale_group=32)),
         ("pack", SPLIT_F32),
-        ("tma_3", Family("bf16", c=True)),
+        ("tma_narrowed", Family("bf16", c=True)),
         ("tma_2", SPLIT_F32),
     ],
     ids=str,

@@ -21,7 +21,7 @@ PATHS = {
     "gemv_split": Config("pointer", 16, 1, 256, warps=4, stages=1, split=2),
     "tma_1": Config("tma", 64, 64, 128, warps=4, stages=3),
     "tma_2": Config("tma", 128, 128, 128, warps=8, stages=3),
-    "tma_3": Config("tma", 192, 64, 128, warps=12, stages=3),
+    "tma_narrowed": Config("tma", 128, 96, 128, warps=8, stages=3),
     "tma_swap": Config("tma", 16, 64, 128, warps=4, stages=4, swap=True),
     "tma_split": Config("tma", 64, 64, 128, warps=4, stages=2, split=3),
     "tma_pingpong": Config("tma", 64, 128, 128, warps=8, stages=4, pingpong=True),

@@ -1,0 +1,80 @@
+"""What selection promises for any problem, on cards that need not be present."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from baracuda_triton import PlanPreference
+from baracuda_triton.planning import plan_for
+from baracuda_triton.problem import ARITHMETIC, Grouping
+from baracuda_triton.problem.device import KNOWN_GPUS
+from baracuda_triton.selection import Config, can_run, fit
+from baracuda_triton.selection.shipped_tables import shipped_table
+from baracuda_triton.verification import dense_problem
+from baracuda_triton.vocabulary.kinds import ArchSku
+from baracuda_triton.vocabulary.kinds import ElementKind as Kind
+
+sizes = st.integers(0, 16).flatmap(lambda bits: st.integers(1, 2**bits))
+
+
+@st.composite
+def problems(draw):
+    a, b = draw(st.sampled_from(list(ARITHMETIC)))
+    groupings = [Grouping.NONE] * 4 + [Grouping.ROWS, Grouping.COLUMNS]
+    grouping = draw(st.sampled_from(groupings + [Grouping.DEPTH, Grouping.TABLE] * (b.packing == 1)))
+    return dense_problem(
+        draw(st.sampled_from(list(KNOWN_GPUS.values()))),
+        a,
+        b,
+        draw(sizes),
+        2 * draw(sizes),
+        draw(sizes) - 1,
+        layout=draw(st.sampled_from(["rcr", "rrr", "crr", "ccc"])),
+        batch=draw(st.sampled_from([1, 1, 3, 200])),
+        gated=a is not Kind.BIN and grouping is not Grouping.COLUMNS and draw(st.booleans()),
+        split_f32=a is Kind.F32_STRICT and draw(st.booleans()),
+        grouping=grouping,
+    )
+
+
+@settings(max_examples=500)
+@given(problems(), st.sampled_from([None, 0, 1 << 20]), st.booleans(), st.booleans())
+def test_every_problem_has_a_plan_within_its_limits(problem, limit, allow_sm90a, invariant):
+    plan = plan_for(problem, PlanPreference(limit, allow_sm90a, invariant))
+    count = problem.batch * (problem.m * problem.k * problem.a.dtype.itemsize + problem.k * problem.n * problem.b.dtype.itemsize)
+    count += problem.batch * problem.m * problem.n * problem.d.dtype.itemsize
+    assert plan.workspace_bytes <= ((64 << 20) + 2 * count if limit is None else limit)
+    assert fit.shared_memory(problem, plan.config) <= problem.device.shared_memory
+    assert allow_sm90a or plan.config.kernel == "pointer"
+    assert all(0 < launch.blocks < 2**31 for launch in plan.launches)
+
+
+@settings(max_examples=200)
+@given(problems(), sizes, st.sampled_from([None, 0]))
+def test_a_batch_invariant_config_does_not_depend_on_the_rows(problem, m, limit):
+    preference = PlanPreference(max_workspace_bytes=limit, batch_invariant=True)
+    assert plan_for(problem, preference).config == plan_for(problem._replace(m=m), preference).config
+
+
+@pytest.mark.parametrize("card", KNOWN_GPUS)
+def test_a_few_kernels_serve_every_m(card):
+    plans = (plan_for(dense_problem(KNOWN_GPUS[card], Kind.BF16, Kind.BF16, m, 4096, 4096)) for m in range(1, 4097))
+    assert len({launch.kernel for plan in plans for launch in plan.launches}) <= 12
+
+
+def test_a_tile_too_large_for_the_card_is_refused():
+    config = Config("pointer", 128, 256, 64, warps=8, stages=3)
+    large, small = (dense_problem(KNOWN_GPUS[card], Kind.F16, Kind.F16, 1024, 1024, 1024) for card in ("sm80", "sm86"))
+    assert can_run(large, config) and not can_run(small, config)
+
+
+def test_few_tiles_with_a_long_k_are_split():
+    problem = dense_problem(KNOWN_GPUS["sm80"], Kind.F16, Kind.F16, 64, 64, 65536, out_dtype=torch.float32)
+    assert fit.tile_count(problem, plan_for(problem).config) >= problem.device.sm_count // 2
+
+
+@pytest.mark.parametrize("arch", ArchSku)
+def test_shipped_tiles_print_as_they_are_written(arch):
+    for entries in shipped_table(arch).values():
+        assert all(Config.parse(str(config)) == config and min(rates) > 0 for config, rates in entries)
