@@ -6,8 +6,7 @@ import torch
 
 from ..kernels.parameters import E4M3, E5M2, FROM_TABLE, RAGGED_ROWS, S4, U4, Matrix
 from ..launch.arguments import Descriptor, Integer, Place, Pointer
-from ..problem import ALIGNMENT, Operand, Problem
-from ..problem.sides import vector_length
+from ..problem import ALIGNMENT, Operand
 from ..vocabulary.kinds import ElementKind
 
 _CODINGS = {torch.float8_e4m3fn: E4M3.value, torch.float8_e5m2: E5M2.value}
@@ -47,26 +46,15 @@ def size_argument(value: int, unit: int = 1, bits: int = 32) -> Integer:
     return Integer(value, 1 if value % unit else unit, bits)
 
 
-def descriptor_argument(
-    problem: Problem,
-    located: Located,
-    rows: int,
-    cols: int,
-    block: list[int],
-    *,
-    ragged: bool,
-    round_tf32: bool = False,
-) -> Descriptor:
-    """TMA's view of a row-major operand: (outer, batch, rows, cols). `kernels.hopper.windows` explains `ragged`."""
+def descriptor_argument(located: Located, shape: tuple[int, ...], block: list[int], ragged: bool) -> Descriptor:
+    """TMA's view of a row-major operand of shape (outer, batch, rows, cols). `hopper.windows` explains `ragged`."""
     operand, place, _ = located
-    assert operand.col_stride == 1 and vector_length(operand) > 1
     leading = operand.row_stride
-    outer = (problem.outer, operand.outer_stride) if operand.outer_stride else (1, leading)
-    batch = (problem.batch, operand.batch_stride) if operand.batch_stride else (1, leading)
-    dimensions = [outer, batch, (rows, leading), (cols, 1)]
+    strides = (operand.outer_stride, operand.batch_stride, leading, 1)
+    dimensions = [(size, stride) if stride else (1, leading) for size, stride in zip(shape, strides, strict=True)]
     span = operand.dtype.itemsize * (1 + sum((size - 1) * stride for size, stride in dimensions))
     if ragged:
         many = RAGGED_ROWS.value
         dimensions[:3] = (many + 1, 2**64 // many - leading), (many + 1, leading), (many, leading)
-    shape, strides = zip(*dimensions, strict=True)
-    return Descriptor(place, shape, strides, span, operand.dtype, tuple(block), round_tf32)
+    sizes, steps = zip(*dimensions, strict=True)
+    return Descriptor(place, sizes, steps, span, operand.dtype, tuple(block))

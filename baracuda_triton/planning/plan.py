@@ -8,7 +8,6 @@ from ..launch.arguments import Launch
 from ..launch.runner import Runner, runner_for
 from ..problem import Problem
 from ..selection import Config, fit
-from ..selection.staging import stage_operands
 from ..vocabulary.kinds import BackendKind
 from .steps import launches_of
 
@@ -64,7 +63,7 @@ class Plan:
 
     def __str__(self) -> str:
         problem, config = self.problem, self.config
-        staged = stage_operands(problem, config.kernel, config.pack) or ()
+        staged = fit.staged_for(problem, config)
         packed = [name for name, operand in zip("AB", staged, strict=True) if operand.nbytes]
         lines = {
             "kernel": f"{config} ({problem.device.arch} code on {problem.device.name})",

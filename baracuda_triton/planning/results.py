@@ -1,6 +1,6 @@
 """What a kernel does with its sums: the problem's epilogue, or a plain store for a later kernel."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
@@ -24,6 +24,10 @@ class Results:
         return self.final and self.problem.gated
 
     @property
+    def width(self) -> int:
+        return self.problem.width if self.gated else self.problem.n
+
+    @property
     def units(self) -> tuple[int, int]:
         """What the rows and the columns must be a multiple of, for whole vectors to be stored."""
         operand = self.operands["d"].operand
@@ -42,23 +46,20 @@ class Results:
         activation = problem.activation and DeviceFunction("activations", problem.activation.value)
         return Epilogue(alpha=Scalar("alpha"), beta=problem.c and Scalar("beta"), activation=activation, **matrices)
 
-    def descriptors(self, layout: Problem, block: list[int]) -> tuple[Descriptor | None, ...]:
-        """For D and each half of the preactivation, where TMA can store it. `layout` counts the batches."""
+    def descriptors(self, block: list[int], slices: int) -> tuple[Descriptor | None, ...]:
+        """For D and each half of the preactivation, where TMA can store it."""
         problem = self.problem
-        width = problem.width if self.gated else problem.n
+        shape = (problem.outer * slices, problem.batch, problem.m, self.width)
+        ragged = problem.grouping is Grouping.ROWS
 
         def describe(name: str, half: int) -> Descriptor | None:
-            located = self.operands[name]
-            operand = located.operand
-            ragged = problem.grouping is Grouping.ROWS
-            if located.in_table or self._store_vector(name) == 1 or (ragged and operand.batch_stride):
+            operand, place, in_table = self.operands[name]
+            if in_table or self._store_vector(name) == 1 or (ragged and operand.batch_stride):
                 return None
-            located = located._replace(place=located.place.shifted(half * width * operand.dtype.itemsize))
-            descriptor = descriptor_argument(layout, located, problem.m, width, block, ragged=ragged)
-            return replace(
-                descriptor,
-                dtype=torch.uint8 if operand.dtype.is_floating_point and operand.dtype.itemsize == 1 else operand.dtype,
-            )
+            size = operand.dtype.itemsize
+            if size == 1 and operand.dtype.is_floating_point:
+                operand = operand._replace(dtype=torch.uint8)  # the epilogue writes fp8 as bytes
+            return descriptor_argument(Located(operand, place.shifted(half * self.width * size)), shape, block, ragged)
 
         halves = range(1 + self.gated) if "preactivation" in self.operands else ()
         return describe("d", 0), *(describe("preactivation", half) for half in halves)
@@ -67,8 +68,7 @@ class Results:
         """Elements that a store along a row can move without passing the row's end."""
         problem, operand = self.problem, self.operands[name].operand
         vector = vector_length(operand)
-        width = problem.width if self.gated else problem.n
-        whole = operand.col_stride == 1 and width % vector == 0 and problem.grouping is not Grouping.COLUMNS
+        whole = operand.col_stride == 1 and self.width % vector == 0 and problem.grouping is not Grouping.COLUMNS
         return vector if whole else 1
 
 

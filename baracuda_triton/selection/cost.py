@@ -105,9 +105,9 @@ def load_of(problem: Problem, config: Config) -> Load:
 
 def resident_tiles(problem: Problem, config: Config) -> int:
     """How many tiles an SM works on at once."""
-    by_memory = problem.device.shared_memory // fit.shared_memory(problem, config)
     if config.kernel == "tma":
-        return 2 if config.pingpong or (config.warps == 4 and by_memory > 1) else 1
+        return 2 if config.pingpong else fit.tma_blocks_per_sm(problem, config)
+    by_memory = problem.device.shared_memory // fit.shared_memory(problem, config)
     sums = config.tile_m * config.tile_n * problem.arithmetic.accumulator.itemsize // 4 * (1 + fit.promotes(problem))
     by_registers = _REGISTERS // (sums + 32 * config.warps * 80)
     return max(1, min(by_memory, by_registers, _MOST_RESIDENT))

@@ -186,6 +186,10 @@ def shared_memory(problem: Problem, config: Config) -> int:
     return ring + 2 * (config.warps // 4) * part_shape(config)[0] * store_piece(problem, config) * size
 
 
+def tma_blocks_per_sm(problem: Problem, config: Config) -> int:
+    return 2 if config.warps == 4 and 2 * shared_memory(problem, config) <= problem.device.shared_memory else 1
+
+
 def partial_bytes(problem: Problem, config: Config) -> int:
     """Sums that wait in the workspace for a second kernel."""
     if config.split == 1 and not in_parts(problem, config):

@@ -45,7 +45,13 @@ PRODUCTS = {
     "long K": (Kind.BF16, Kind.BF16, {"m": 16, "n": 64, "k": 32768}, MMA + "bf16.bf16", r"mma\S*\.bf16\.bf16"),
     "GEMV": (Kind.F32_STRICT, Kind.F32_STRICT, {"m": 1}, r"fma\.rn\.f32", r"fma\.rn\.f32"),
     **{
-        f"groups by {grouping}": (Kind.BF16, Kind.BF16, {"grouping": grouping, "batch": 4}, MMA + "bf16", WGMMA + "bf16")
+        f"groups by {grouping}": (
+            Kind.BF16,
+            Kind.BF16,
+            {"grouping": grouping, "batch": 4},
+            MMA + "bf16",
+            WGMMA + "bf16",
+        )
         for grouping in Grouping
     },
 }

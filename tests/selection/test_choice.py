@@ -42,7 +42,9 @@ def problems(draw):
 @given(problems(), st.sampled_from([None, 0, 1 << 20]), st.booleans(), st.booleans())
 def test_every_problem_has_a_plan_within_its_limits(problem, limit, allow_sm90a, invariant):
     plan = plan_for(problem, PlanPreference(limit, allow_sm90a, invariant))
-    count = problem.batch * (problem.m * problem.k * problem.a.dtype.itemsize + problem.k * problem.n * problem.b.dtype.itemsize)
+    count = problem.batch * (
+        problem.m * problem.k * problem.a.dtype.itemsize + problem.k * problem.n * problem.b.dtype.itemsize
+    )
     count += problem.batch * problem.m * problem.n * problem.d.dtype.itemsize
     assert plan.workspace_bytes <= ((64 << 20) + 2 * count if limit is None else limit)
     assert fit.shared_memory(problem, plan.config) <= problem.device.shared_memory
