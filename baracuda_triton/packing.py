@@ -82,6 +82,8 @@ torch.serialization.add_safe_globals([Packed, ElementKind])
 def pack(values: torch.Tensor, kind: ElementKind, dim: int = -1) -> Packed:
     """Pack whole numbers along `dim`, which is K for a product. The bytes of that dimension end up adjacent."""
     _check_kind(kind)
+    if not isinstance(values, torch.Tensor):
+        raise InvalidProblemError(f"values is a {type(values).__name__}; it must be a tensor")
     if values.is_complex():
         raise NotSupportedError(f"packing {values.dtype} values is not supported: they must be whole numbers")
     if not -values.dim() <= dim < values.dim():
