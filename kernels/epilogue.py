@@ -28,24 +28,6 @@ def evaluate(
 
 
 @triton.jit
-def prefetch_vectors(epilogue: Epilogue, work: Work, lanes: tl.tensor, spec: tl.constexpr) -> None:
-    """Bring a tile's bias and scales into L1 before its sum, so that the epilogue does not wait for memory."""
-    i = tl.minimum(lanes, tl.minimum(work.rows, spec.tile_m) - 1)
-    j = tl.minimum(lanes, tl.minimum(work.cols, spec.tile_width) - 1)
-    _prefetch(epilogue.scale_a, work, work.col, i, 0)
-    for half in tl.static_range(tl.constexpr(spec.halves)):
-        _prefetch(epilogue.scale_b, work, up_column(work) if half else work.col, 0, j)
-        _prefetch(epilogue.bias, work, up_column(work) if half else work.col, 0, j)
-
-
-@triton.jit
-def _prefetch(operand: Matrix, work: Work, col: tl.tensor, i: tl.tensor, j: tl.tensor) -> None:
-    if operand is not None:
-        addresses = pointers(select_matrix(operand, work), work.row, col, i, j)
-        tl.inline_asm_elementwise("prefetch.global.L1 [$1];", "=r,l", [addresses], tl.int32, is_pure=False, pack=1)
-
-
-@triton.jit
 def split_gated(sums: tl.tensor, spec: tl.constexpr) -> tl.tuple:
     if spec.gated:
         return halves(sums)

@@ -6,8 +6,8 @@ import triton.language as tl
 from .addressing import pointers, select_matrix
 from .conversions import clamp_to_int32
 from .dependent_launch import await_previous_kernel
-from .epilogue import prefetch_vectors, write_results
-from .parameters import Epilogue, Extent, Matrix, Work
+from .epilogue import write_results
+from .parameters import Epilogue, Extent, Matrix
 from .pointer_loop import sum_products, tile_columns
 from .schedule import LANES, count_tiles, first_cursor, locate
 
@@ -20,27 +20,12 @@ def pointer_gemm(a: Matrix, b: Matrix, scales: Matrix, extent: Extent, epilogue:
     if spec.grouping == "none":
         work, cursor = locate(tl.program_id(0), cursor, extent, lanes, spec)
         await_previous_kernel(spec)
-        _tile(a, b, scales, extent, epilogue, work, lanes, spec)
+        write_results(sum_products(a, b, scales, extent, work, spec), epilogue, work, spec)
     else:
         await_previous_kernel(spec)
         for tile in tl.range(tl.program_id(0), count_tiles(extent, lanes, spec), tl.num_programs(0)):
             work, cursor = locate(tile, cursor, extent, lanes, spec)
-            _tile(a, b, scales, extent, epilogue, work, lanes, spec)
-
-
-@triton.jit
-def _tile(
-    a: Matrix,
-    b: Matrix,
-    scales: Matrix,
-    extent: Extent,
-    epilogue: Epilogue,
-    work: Work,
-    lanes: tl.tensor,
-    spec: tl.constexpr,
-) -> None:
-    prefetch_vectors(epilogue, work, lanes, spec)
-    write_results(sum_products(a, b, scales, extent, work, spec), epilogue, work, spec)
+            write_results(sum_products(a, b, scales, extent, work, spec), epilogue, work, spec)
 
 
 @triton.jit

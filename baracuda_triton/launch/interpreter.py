@@ -118,7 +118,7 @@ def _range(*bounds: Any, **hints: Any) -> Iterator[tl.tensor]:
 
 def _inline_asm(text: str, constraints: str, inputs: list[tl.tensor], dtype: tl.dtype, is_pure: bool, pack: int) -> Any:
     if not is_pure:
-        return None  # it prefetches, or waits for another kernel
+        return None  # it waits for another kernel
     x, storage = inputs[0].handle.data.astype(np.float64), interpreter._get_np_dtype(dtype)
     if "rcp.approx" in text:
         result = 1 / x

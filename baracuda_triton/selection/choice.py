@@ -47,11 +47,11 @@ def ranked_configs(problem: Problem, preference: PlanPreference = PlanPreference
 
 def variants(problem: Problem, tile: Config) -> Iterator[Config]:
     """A table's tile as this problem may use it: with the stages that fit, packed or not, and split in several ways."""
-    if stage_operands(problem, tile.kernel, tile.pack) is None:
+    if stage_operands(problem, tile) is None:
         return
     packings = [tile.pack]
     if tile.kernel == "pointer" and not problem.split_f32:
-        staged = stage_operands(problem, "pointer", True)
+        staged = stage_operands(problem, tile._replace(pack=True))
         packings = [False, True] if staged and (staged[0].nbytes or staged[1].nbytes) else [False]
     for pack in packings:
         for split in _splits(problem, tile):

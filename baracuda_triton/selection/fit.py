@@ -28,7 +28,7 @@ def can_run(problem: Problem, config: Config) -> bool:
 
 def obstacle(problem: Problem, config: Config) -> str | None:
     """Why this config cannot run this problem, if it cannot. Tables that users edit come through here."""
-    if stage_operands(problem, config.kernel, config.pack) is None:
+    if stage_operands(problem, config) is None:
         return "that kernel cannot read these operands"
     if reason := (_tma_obstacle if config.kernel == "tma" else _pointer_obstacle)(problem, config):
         return reason
@@ -172,7 +172,7 @@ def stage_bytes(problem: Problem, config: Config) -> int:
 
 
 def staged_for(problem: Problem, config: Config) -> tuple[Staged, Staged]:
-    staged = stage_operands(problem, config.kernel, config.pack)
+    staged = stage_operands(problem, config)
     assert staged is not None, "ask `can_run` first"
     return staged
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ..problem import ALIGNMENT, Grouping, Operand, Problem
 from ..problem.sides import Side, round_up, sides_of
 from ..vocabulary.kinds import ElementKind, MathPrecision
+from .config import Config
 
 REGION_ALIGNMENT = 256
 SPLIT_PARTS = 3
@@ -20,20 +21,25 @@ class Staged(NamedTuple):
     fast: bool = True  # whether, besides, it is in the order and the type that the loop wants
 
 
-@functools.lru_cache(maxsize=64)
-def stage_operands(problem: Problem, kernel: str, pack: bool) -> tuple[Staged, Staged] | None:
+def stage_operands(problem: Problem, config: Config) -> tuple[Staged, Staged] | None:
     """None if that kernel cannot be given the operands in any form."""
+    wide = None if min(config.tile_m, config.tile_n) == 1 else "a" if config.swap else "b"
+    return _stage(problem, config.kernel, config.pack, wide)
+
+
+@functools.lru_cache(maxsize=64)
+def _stage(problem: Problem, kernel: str, pack: bool, wide: str | None) -> tuple[Staged, Staged] | None:
     staged = []
     for name, side in zip("ab", sides_of(problem), strict=True):
-        along_k = _packed_direction(problem, name, side, kernel)
+        along_k = _best_direction(problem, name, side, name == wide)
         fast = _tma_reads(problem, name, side) if kernel == "tma" else _pointers_read_fast(problem, name, side, along_k)
         # Weights are read once, so a copy of them never pays.
         if fast or (kernel == "pointer" and (not pack or (name == "b" and problem.weight_only))):
             staged.append(Staged(side, side, 0, reads_vectors(problem, name, side), fast))
             continue
-        copy = _packed(problem, side, along_k, kernel)
         if problem.grouping is Grouping.TABLE or not problem.k:
             return None
+        copy = _packed(problem, side, along_k, kernel)
         if kernel == "tma" and not problem.split_f32 and not _tma_reads(problem, name, copy.read):
             return None
         staged.append(copy)
@@ -49,15 +55,17 @@ def _ragged(problem: Problem, name: str) -> bool:
     return problem.grouping is (Grouping.ROWS if name == "a" else Grouping.COLUMNS)
 
 
-def _lines_start_on_vectors(problem: Problem, name: str, side: Side) -> bool:
-    return not _ragged(problem, name) and not (name == "b" and problem.gated and problem.width % side.vector)
+def _lines_start_on_vectors(problem: Problem, name: str, vector: int) -> bool:
+    return not _ragged(problem, name) and not (name == "b" and problem.gated and problem.width % vector)
 
 
 def reads_vectors(problem: Problem, name: str, side: Side) -> bool:
     """Whether every tile of an operand starts on a 16-byte boundary."""
     if side.vector == 1:
         return False
-    return problem.grouping is not Grouping.DEPTH if side.along_k else _lines_start_on_vectors(problem, name, side)
+    return (
+        problem.grouping is not Grouping.DEPTH if side.along_k else _lines_start_on_vectors(problem, name, side.vector)
+    )
 
 
 def _tma_reads(problem: Problem, name: str, side: Side) -> bool:
@@ -80,18 +88,19 @@ def _pointers_read_fast(problem: Problem, name: str, side: Side, along_k: bool) 
     return reads_vectors(problem, name, side) and side.along_k == along_k
 
 
-def _packed_direction(problem: Problem, name: str, side: Side, kernel: str) -> bool:
+def _best_direction(problem: Problem, name: str, side: Side, wide: bool) -> bool:
     """Whether the main loop would rather have K contiguous than the lines."""
+    size = side.operand.dtype.itemsize
     if problem.split_f32:
         return True
     if problem.grouping is Grouping.DEPTH:
         return False
-    if not _lines_start_on_vectors(problem, name, side._replace(operand=Operand(side.operand.dtype, 1, 0))):
+    if not _lines_start_on_vectors(problem, name, ALIGNMENT // size):
         return True
-    if problem.arithmetic.math is MathPrecision.F32:
-        return name == "a"  # a thread's multiply-adds walk along a row of B
-    either_way = side.operand.dtype.itemsize in (2, 8)
-    return side.operand.row_stride != 1 or side.along_k if either_way else True
+    if side.kind is ElementKind.F32_STRICT and wide:
+        return False  # a thread's multiply-adds walk across the wide operand's lines
+    either_way = size in (2, 8) or side.kind is ElementKind.F32_STRICT
+    return side.along_k or side.operand.row_stride != 1 or not either_way
 
 
 def _packed(problem: Problem, side: Side, along_k: bool, kernel: str) -> Staged:

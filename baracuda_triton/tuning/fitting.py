@@ -9,7 +9,7 @@ from ..problem import Problem
 from ..selection import Config
 from ..selection.cost import Load, Rates, load_of, price
 
-_LEAST_GAIN = 0.0015  # what a tile must take off the mean log time to be kept
+_LEAST_GAIN = 0.0008  # what a tile must take off the mean log time to be kept
 _PRIOR_WEIGHT = 0.03
 
 

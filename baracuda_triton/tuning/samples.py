@@ -34,16 +34,33 @@ _FAMILIES: list[tuple[Kind, Kind, int, float, list[dict[str, Any]]]] = [
     (Kind.BF16, Kind.S8, 40, 3e10, [{"scales": True}]),
     (Kind.BF16, Kind.S4, 40, 3e10, [{"scale_group": 128}]),
 ]
+# Likewise, with the round sizes of whole training batches.
+_ROUND_FAMILIES: list[tuple[Kind, Kind, int, float, list[dict[str, Any]]]] = [
+    (Kind.BF16, Kind.BF16, 75, 3e11, [{}, {}, _GELU]),
+    (
+        Kind.S8,
+        Kind.S8,
+        36,
+        3e11,
+        [{"out_dtype": torch.int8}, {"out_dtype": torch.int8}, _GELU | {"out_dtype": torch.int8}],
+    ),
+    (Kind.F32, Kind.F32, 16, 1e11, [{}]),
+    (Kind.FP8_E4M3, Kind.FP8_E4M3, 12, 2e11, [{"scales": True}]),
+    (Kind.F32_STRICT, Kind.F32_STRICT, 8, 4e10, [{}, {"layout": "rrr"}]),
+    (Kind.F64, Kind.F64, 6, 4e10, [{}]),
+]
 
 
 def sample_problems(device: Device) -> list[Problem]:
     """In a random order, so that a run that is cut short has still seen every family."""
     generator = random.Random(0)
     problems = []
-    for a, b, count, most_work, choices in _FAMILIES:
+    for family in _FAMILIES + _ROUND_FAMILIES:
+        a, b, count, most_work, choices = family
         for index in range(count):
             options = choices[index % len(choices)]
             shapes = _shapes(generator, "grouping" in options, a is not b, 16 * b.packing)
+            shapes = _round_shapes(generator) if family in _ROUND_FAMILIES else shapes
             batch, m, n, k = next(shape for shape in shapes if _affordable(*shape, most_work, "grouping" in options))
             problems.append(dense_problem(device, a, b, m, n, k, batch=batch, **options))
     generator.shuffle(problems)
@@ -69,6 +86,12 @@ def _shapes(generator: random.Random, grouped: bool, weights: bool, unit: int) -
             yield 1, size(1, 16384), size(16, 32768, 16 if kind < 0.3 else 128), size(128, 32768, 8 * unit)
         else:
             yield 1, size(128, 16384), size(512, 16384, 128), size(256, 16384, 8 * unit)
+
+
+def _round_shapes(generator: random.Random) -> Iterator[tuple[int, int, int, int]]:
+    while True:
+        n, k = (generator.choice([4, 4, 5, 6, 7]) << generator.randint(7, 11) for _ in range(2))
+        yield 1, 1 << generator.randint(7, 14), n, k
 
 
 def _affordable(batch: int, m: int, n: int, k: int, most_work: float, grouped: bool) -> bool:

@@ -95,7 +95,11 @@ _F32: list[Tile] = [
     (64, 64, 64, 4, 3, ""),
     (64, 64, 64, 2, 3, ""),
     (32, 64, 128, 4, 3, ""),
+    (128, 64, 128, 4, 3, "swap"),
+    (64, 64, 64, 4, 3, "swap"),
     (64, 32, 128, 4, 3, "swap"),
+    (32, 64, 128, 4, 3, "swap"),
+    (16, 64, 128, 2, 3, "swap"),
     (32, 32, 128, 4, 3, ""),
     (8, 64, 128, 2, 3, "swap"),
     (16, 16, 64, 1, 2, ""),
@@ -166,7 +170,7 @@ def search_space(arch: ArchSku) -> dict[str, list[Config]]:
         "f32": _configs("pointer", _F32 + _GEMV, 32),
         "split f32": _configs("tma", _FEW_TMA[hopper][1:], 16)
         + [config._replace(pack=True) for config in _configs("pointer", _POINTER_LARGE[4:5] + thin[:1], 16)]
-        + _configs("pointer", _F32[5::4] + _F32[-1:] + _GEMV, 32),
+        + _configs("pointer", [_F32[5], *_F32[-3:]] + _GEMV, 32),
         "f64": _configs("pointer", _F64 + _GEMV, 64),
         "8-bit weights": _configs("pointer", _WEIGHTS, 16),
         "4-bit weights": _configs("pointer", _WEIGHTS, 16),

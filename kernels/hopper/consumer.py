@@ -12,7 +12,6 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from ..addressing import shifted
 from ..dependent_launch import await_previous_kernel
-from ..epilogue import prefetch_vectors
 from ..parameters import Epilogue, Extent, Pipeline
 from ..schedule import LANES, ceil_div, count_tiles, first_cursor, locate
 from .layouts import lanes_layout, sums_layout
@@ -33,7 +32,6 @@ def consume(
     """Work on this consumer's part of every tile of the block; in ping-pong, on the whole of every other tile."""
     part: gl.constexpr = 0 if spec.pingpong else consumer
     lanes = gl.arange(0, LANES, lanes_layout(LANES, 4))
-    threads = gl.arange(0, LANES, gl.BlockedLayout([1], [32], [4], [0]))
     cursor = first_cursor()
     position = 0
     count = 0
@@ -43,7 +41,6 @@ def consume(
         work, cursor = locate(tile, cursor, extent, lanes, spec)
         steps = ceil_div(work.depth, spec.tile_k)
         if not spec.pingpong or count % 2 == consumer:
-            prefetch_vectors(epilogue, work, threads, spec)
             if spec.pingpong:
                 # Barriers count phases modulo 2, so nobody may wait for a stage a whole round early.
                 mbarrier.wait(pipeline.turn.index(consumer), (count // 2 & 1) ^ (1 - consumer))
