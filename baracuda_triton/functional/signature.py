@@ -153,8 +153,11 @@ def _group_count(operands: Operands) -> Shape:
 def scale_group_of(scale_b: torch.Tensor | None, k: int) -> int:
     if scale_b is None or scale_b.dim() < 2 or scale_b.shape[-2] == 1:
         return 0
+    rows = scale_b.shape[-2]
+    # The last group may be short; but rows that cut K into equal round groups, of 48 say, can only mean those.
+    meant_equal = rows > 0 and k % (16 * rows) == 0
     for group in SCALE_GROUPS:
-        if -(-k // group) == scale_b.shape[-2]:
+        if group * rows == k or (not meant_equal and -(-k // group) == rows):
             return group
     raise NotSupportedError(
         f"scale_b of shape {tuple(scale_b.shape)} is not supported with K = {k}: "

@@ -120,3 +120,11 @@ def test_precision_follows_the_switch_at_every_call(random, request):
     switch.fp32_precision = "tf32"
     assert torch.equal(bt.gemm(a, identity), rounded)
     assert torch.equal(bt.gemm(a, identity, precision="ieee"), a)
+
+
+@pytest.mark.parametrize(("k", "rows"), [(96, 2), (192, 2), (256, 16)])
+def test_equal_scale_groups_of_another_size_are_refused(device, k, rows):
+    weights = bt.pack(torch.zeros(k, 8, dtype=torch.int8, device=device), bt.ElementKind.S4, 0)
+    x = torch.ones(2, k, dtype=torch.bfloat16, device=device)
+    with pytest.raises(bt.NotSupportedError, match="K / g rows"):
+        bt.gemm(x, weights, scale_b=torch.ones(rows, 8, device=device))

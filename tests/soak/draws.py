@@ -69,6 +69,8 @@ def attempt(number, index):
     if config is None:
         m, n, k = (generator.randint(size - size // 8, size) for size in largest)
     m, n, k = family.fitted(m, n, family.depth_for(config, k) if config else k)
+    if family.features.get("scale_group") and k % 16 == 0 and k < 1024:
+        k += 1024  # the torch functions would take a short last group for equal groups of another size
     batch = generator.randint(2, 4) if batched else 1
     shared = generator.choice(["", "", "a", "b"]) if door in (doors.gemm, doors.c_functions) else ""
     m = 1 if door is doors.gemv else m
