@@ -24,6 +24,7 @@ class Spec:
     gated: bool = False
     swap: bool = False  # N is the tall side of the instruction
     overlap_launch: bool = False  # programmatic dependent launch
+    overlap_edges: bool = False  # some results are written twice, alike; not where C might be D
     accumulator: str = "fp32"
     tf32: bool = False
     promote: bool = False  # sum each step of K apart, then add it outside the tensor core
@@ -43,7 +44,6 @@ class Spec:
     pingpong: bool = False
     a_along_k: bool = True  # whether K is the contiguous dimension
     b_along_k: bool = True
-    overlap_edges: bool = False  # some results are written twice, alike; not where C might be D
     piece: int = 0  # how much of the wide side is staged for one store
 
     @property

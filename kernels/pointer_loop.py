@@ -40,17 +40,17 @@ def sum_products(a: Matrix, b: Matrix, scales: Matrix, extent: Extent, work: Wor
 def tile_columns(work: Work, spec: tl.constexpr) -> tl.tuple:
     """For each column of a tile of B: its distance from the first, and whether to load it."""
     index = tl.arange(0, spec.tile_n)
-    j, inside = _lines(index % spec.tile_width, work.cols, spec.col_vector)
+    j, inside = _lines(index % spec.tile_width, work.cols, spec.col_vector, spec)
     if spec.gated:
         j += (index // spec.tile_width).to(tl.int64) * (up_column(work) - work.col)
     return j, inside
 
 
 @triton.jit
-def _lines(index: tl.tensor, count: tl.tensor, vector: tl.constexpr) -> tl.tuple:
+def _lines(index: tl.tensor, count: tl.tensor, vector: tl.constexpr, spec: tl.constexpr) -> tl.tuple:
     """Which lines to load in place of `index`, and whether to. Those past `count` reach no stored result."""
-    if vector == 1 and index.shape[0] >= 64:
-        # Repeating the last line costs less than a mask, which takes two instructions for each load.
+    if vector == 1 and spec.overlap_edges:
+        # Few lines are outside. Repeating the last costs less than a mask, which takes two instructions a load.
         return tl.minimum(index, count - 1), tl.full(index.shape, True, tl.int1)
     else:
         # Reading to the end of a vector keeps loads wide.
@@ -93,7 +93,7 @@ def _step(
 ) -> tl.tensor:
     """Add the products of one step of the loop, or of K's remainder. From `k` on, `left` values exist."""
     by_element: tl.constexpr = spec.wide == 1
-    i, i_inside = _lines(tl.arange(0, spec.tile_m), work.rows, spec.row_vector)
+    i, i_inside = _lines(tl.arange(0, spec.tile_m), work.rows, spec.row_vector, spec)
     j, j_inside = tile_columns(work, spec)
     a_k_axis: tl.constexpr = 1 if by_element or not spec.swap else 0
     b_k_axis: tl.constexpr = 1 if by_element or spec.swap else 0

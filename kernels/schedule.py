@@ -56,7 +56,7 @@ def locate(tile: tl.tensor, cursor: tl.tuple, extent: Extent, lanes: tl.tensor, 
         depth = tl.minimum(extent.k_slice, depth - k)
     down, across = _place(index, rows, cols, spec)
     if spec.overlap_edges:
-        # TMA takes three times as long over a line outside the tensor, so the last tile moves back over its neighbour.
+        # The last tile moves back over its neighbour: lines outside the tensor cost more than lines inside.
         down = tl.minimum(down, ceil_div(tl.maximum(rows - spec.tile_m, 0), 16) * 16)
         across = tl.minimum(across, ceil_div(tl.maximum(cols - spec.tile_width, 0), 16) * 16)
     return shifted(Work(outer, batch, row, col, k, rows, cols, depth, live), down, across), cursor

@@ -86,10 +86,12 @@ def _spec(product: Product) -> Spec:
     step = fit.step_depth(problem, config)
     in_runs = fit.sums_in_runs(problem) and config.split == 1
     whole_vectors = problem.grouping is Grouping.TABLE or a.depth % _k_unit(product) == 0
+    whole_tiles = 64 <= config.tile_m <= problem.m and 64 <= config.tile_n <= problem.n
     a_matrix, b_matrix = input_matrices(product)
     return replace(
         base_spec(problem, config.tile_m, config.tile_n, product.results),
         tile_k=step // a.kind.packing,
+        overlap_edges=whole_tiles and problem.grouping is Grouping.NONE and "c" not in product.results.operands,
         unroll=fit.unroll(problem, config),
         stages=config.stages,
         swap=config.swap,

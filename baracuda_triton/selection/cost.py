@@ -13,6 +13,7 @@ from .staging import Staged
 _COPY_START_US, _COPY_US_PER_MB = 1.5, 0.4
 _SUM_START_US, _SUM_US_PER_MB, _SUM_US_PER_SLICE = 1.7, 0.45, 0.07
 _SEARCH_US = 0.7  # to find a tile's group
+_DESCRIBE_US = 1.2  # to make a tile's descriptors on the device
 _ACTIVATION_WEIGHT = {None: 0.0, ActivationKind.RELU: 0.1}  # against one that takes an exponential
 _REGISTERS = 65536
 _MOST_RESIDENT = 32
@@ -82,6 +83,8 @@ def load_of(problem: Problem, config: Config) -> Load:
         extra_us += _SUM_START_US + _SUM_US_PER_MB * partials / 1e6 + _SUM_US_PER_SLICE * config.split
     if problem.grouping is not Grouping.NONE:
         extra_us += _SEARCH_US * (rounds if config.kernel == "pointer" else 1)
+    if problem.grouping is Grouping.TABLE and config.kernel == "tma":
+        extra_us += _DESCRIBE_US * per_sm
     results = (
         m
         * n
@@ -96,7 +99,8 @@ def load_of(problem: Problem, config: Config) -> Load:
         slowdown=1
         + sum(share * 12 / side.read.operand.dtype.itemsize for side, share in shares if not side.vectorised),
         outside=1 - inside,
-        misfit=sum(share for side, share in shares if side.vectorised and not side.fast),
+        misfit=sum(share for side, share in shares if side.vectorised and not side.fast)
+        + _surplus(a, b, config) / lines,
         epilogue=_epilogue_weight(problem, config) if config.split == 1 else 0,
         megabytes=(_read_bytes(a, config.tile_m) + _read_bytes(b, config.tile_n) + results) / 1e6,
         extra_us=extra_us,
@@ -107,7 +111,10 @@ def resident_tiles(problem: Problem, config: Config) -> int:
     """How many tiles an SM works on at once."""
     if config.kernel == "tma":
         return 2 if config.pingpong else fit.tma_blocks_per_sm(problem, config)
-    by_memory = problem.device.shared_memory // fit.shared_memory(problem, config)
+    # `mma.sync` holds one of its stages in registers.
+    wgmma = problem.device.target == 90 and min(config.tile_m, config.tile_n) >= 64 and problem.a.dtype.itemsize < 8
+    needed = fit.shared_memory(problem, config) - (0 if wgmma else fit.stage_bytes(problem, config))
+    by_memory = problem.device.shared_memory // needed
     sums = config.tile_m * config.tile_n * problem.arithmetic.accumulator.itemsize // 4 * (1 + fit.promotes(problem))
     by_registers = _REGISTERS // (sums + 32 * config.warps * 80)
     return max(1, min(by_memory, by_registers, _MOST_RESIDENT))
@@ -132,6 +139,12 @@ _RAGGED_AXIS = {Grouping.ROWS: "m", Grouping.TABLE: "m", Grouping.COLUMNS: "n", 
 def _tiles_along(problem: Problem, axis: str, size: float, tile: int) -> float:
     """Groups are taken to be anything from empty to twice the average."""
     return max(1, size / tile + 0.5) if _RAGGED_AXIS.get(problem.grouping) == axis else math.ceil(size / tile)
+
+
+def _surplus(a: Staged, b: Staged, config: Config) -> int:
+    """Lines that TMA loads beyond the tile: where they are contiguous, it takes 64 at a time."""
+    wide, lines = (a, config.tile_m) if config.swap else (b, config.tile_n)
+    return -lines % 64 if config.kernel == "tma" and not wide.read.along_k and lines > 32 else 0
 
 
 def _read_bytes(staged: Staged, tile: int) -> float:

@@ -16,9 +16,10 @@ from ..selection import Config, fit
 from ..selection.choice import variants
 from ..selection.cost import Rates, load_of, price
 from ..selection.shipped_tables import family_of
+from ..verification import dense_problem
 from ..vocabulary.errors import NotSupportedError
-from ..vocabulary.kinds import BackendKind
-from .fitting import Sample, choose_tiles, fit_rates
+from ..vocabulary.kinds import BackendKind, ElementKind
+from .fitting import Sample, choose_tiles, favour_common_tiles, fit_rates
 from .measure import compile_what_compiles, measure
 from .samples import sample_problems
 from .search_space import fallbacks, prior_rates, search_space
@@ -59,6 +60,12 @@ def measure_samples(problem: Problem, tiles: dict[Config, Config]) -> list[Sampl
     return [Sample(problem, tiles[config], config, timing.median_us) for config, timing in timings.items()]
 
 
+def _sweep(device: Device) -> list[Sample]:
+    """One layer with every number of rows, unmeasured."""
+    layers = (dense_problem(device, ElementKind.BF16, ElementKind.BF16, m, 4096, 4096) for m in range(1, 4097))
+    return [Sample(layer, tile, config, math.nan) for layer in layers for config, tile in contenders_for(layer).items()]
+
+
 def table_text(samples: list[Sample], device: Device) -> str:
     """JSON, with one line for each tile."""
     families = []
@@ -67,8 +74,8 @@ def table_text(samples: list[Sample], device: Device) -> str:
         if not own:
             raise NotSupportedError(f"no {family} product was measured: allow more time")
         priors = {tile: prior_rates(family, tile) for tile in tiles}
-        rates = fit_rates(own, priors)
-        kept = choose_tiles(own, rates, fallbacks(family, device.arch))
+        rates = favour_common_tiles(own, fit_rates(own, priors))
+        kept = choose_tiles(own, rates, fallbacks(family, device.arch), _sweep(device) if family == "16-bit" else [])
         lines = (f'      "{tile}": {json.dumps(rates.get(tile, priors[tile]))}' for tile in tiles if tile in kept)
         families.append(f'    "{family}": {{\n' + ",\n".join(lines) + "\n    }")
     count = len({sample.problem for sample in samples})

@@ -1,5 +1,7 @@
-"""From measured times to a table: fit each tile's rates, then keep the few tiles that the cost model needs."""
+"""From measured times to a table: fit each tile's rates, then keep the tiles that the cost model needs."""
 
+import collections
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,8 +11,10 @@ from ..problem import Problem
 from ..selection import Config
 from ..selection.cost import Load, Rates, load_of, price
 
-_LEAST_GAIN = 0.0008  # what a tile must take off the mean log time to be kept
-_PRIOR_WEIGHT = 0.03
+_RARITY_SURCHARGE = 0.05
+MOST_KERNELS = 12  # that one layer may compile, whatever rows it is given
+# How firmly each rate is held to its prior. Memory and empty lines cost much the same with any tile.
+_PRIOR_WEIGHT = np.array([0.15 if name in ("megabyte", "outside") else 0.03 for name in Rates._fields])
 
 
 class Sample(NamedTuple):
@@ -37,29 +41,47 @@ def fit_rates(samples: list[Sample], priors: dict[Config, Rates]) -> dict[Config
     return {tile: rates[tile] for tile, own in rows.items() if own.any()}
 
 
-def choose_tiles(samples: list[Sample], rates: dict[Config, Rates], required: list[Config]) -> list[Config]:
-    """Add tiles one by one: each time the one with which the model's choices would have run fastest."""
-    problems, times, loads = _columns(samples)
-    estimates = np.array([price(Load(*load), rates[sample.tile]) for load, sample in zip(loads, samples, strict=True)])
-    order = np.lexsort((estimates, problems))
-    problems, times, tiles = problems[order], times[order], [samples[index].tile for index in order]
-    unserved = np.zeros(problems.max() + 1)
-    np.maximum.at(unserved, problems, 1.5 * times)
+def favour_common_tiles(samples: list[Sample], rates: dict[Config, Rates]) -> dict[Config, Rates]:
+    """Price a tile a little higher the less it is picked. Near ties then go to few tiles, whose rates are best known."""
+    picks = collections.Counter(sample.tile for sample in _Choices(samples, rates).among(set(rates)))
 
-    def loss(kept: list[Config]) -> float:
-        offered = np.flatnonzero([tile in kept for tile in tiles])
-        served, first = np.unique(problems[offered], return_index=True)
-        chosen = unserved.copy()
-        chosen[served] = times[offered[first]]
-        return float(np.log(chosen).mean())
+    def raised(tile: Config) -> Rates:
+        factor = 1 + _RARITY_SURCHARGE / (1 + picks[tile] / 4)
+        times = {name: float(f"{rate * factor:.3g}") for name, rate in rates[tile]._asdict().items()}
+        return Rates(**times | {"outside": rates[tile].outside, "misfit": rates[tile].misfit})
 
-    kept = list(required)
-    while rest := [tile for tile in rates if tile not in kept]:
-        after, tile = min((loss([*kept, tile]), tile) for tile in rest)
-        if loss(kept) - after < _LEAST_GAIN:
-            break
-        kept.append(tile)
-    return kept
+    return {tile: raised(tile) for tile in rates}
+
+
+def choose_tiles(
+    samples: list[Sample], rates: dict[Config, Rates], required: list[Config], sweep: list[Sample]
+) -> list[Config]:
+    """The tiles that the model picks for some sample. While the problems of `sweep` would then need too many kernels,
+    the tile of theirs that the samples miss least is dropped."""
+    measured, swept = _Choices(samples, rates), _Choices(sweep, rates)
+    kept = {sample.tile for sample in measured.among(set(rates))} | set(required)
+    while True:
+        kernels = {(sample.tile, sample.config.split > 1) for sample in swept.among(kept)}
+        if len(kernels) + any(split for _, split in kernels) <= MOST_KERNELS:
+            return sorted(kept)
+        spare = sorted({tile for tile, _ in kernels} - set(required))
+        kept.remove(min(spare, key=lambda tile: measured.log_time(kept - {tile})))
+
+
+class _Choices:
+    """What the model would pick for each problem, from a given set of tiles."""
+
+    def __init__(self, samples: list[Sample], rates: dict[Config, Rates]) -> None:
+        self._ranked: dict[Problem, list[Sample]] = {}
+        priced = (sample for sample in samples if sample.tile in rates)
+        for sample in sorted(priced, key=lambda it: price(load_of(it.problem, it.config), rates[it.tile])):
+            self._ranked.setdefault(sample.problem, []).append(sample)
+
+    def among(self, tiles: set[Config]) -> list[Sample]:
+        return [next((it for it in ranked if it.tile in tiles), ranked[-1]) for ranked in self._ranked.values()]
+
+    def log_time(self, tiles: set[Config]) -> float:
+        return sum(math.log(sample.microseconds) for sample in self.among(tiles))
 
 
 def _columns(samples: list[Sample]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -160,7 +160,7 @@ def search_space(arch: ArchSku) -> dict[str, list[Config]]:
     pointer = (_POINTER_LARGE[3:4] if hopper else _POINTER_LARGE) + thin
     promoted = _POINTER_LARGE[4:7] + thin
     return {
-        "16-bit": _configs("tma", tma, 16) + _configs("pointer", pointer + _GEMV, 16),
+        "16-bit": _configs("tma", tma, 16) + _configs("pointer", pointer + _GEMV[::2], 16),
         "int8": _configs("tma", tma, 8) + _configs("pointer", pointer, 8),
         "tf32": _configs("tma", tma, 32) + _configs("pointer", pointer[:-1] + _GEMV, 32),
         "fp8": _configs("tma", [tile for tile in tma if tile not in _TMA_LARGE], 8, 128)
@@ -195,7 +195,7 @@ def prior_rates(family: str, tile: Config) -> Rates:
     multiply = area * tile.tile_k / products * (1.5 if tile.kernel == "pointer" and products > 1e6 else 1)
     fetch = (tile.tile_m + tile.tile_n) * tile.tile_k * bits / 8 / 90e3
     step, store = max(multiply, fetch), 0.05 + area / 40e3
-    outside = 0.7 if tile.kernel == "tma" else 0.02
+    outside = 0.4 if tile.kernel == "tma" else 0.05
     rates = (
         1.5,
         0.8 * step,

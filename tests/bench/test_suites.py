@@ -36,6 +36,8 @@ COMPARISONS = [
 ]
 # Routes that PyTorch lacks: anywhere, or on a CPU.
 MISSING = ("_int_mm: PyTorch has no u8", "_grouped_mm: it reads the offsets", "int4 kernel: NotImplementedError")
+if torch.__version__ < "2.12":  # its CPU kernel takes single scales only
+    MISSING += ("_scaled_mm: RuntimeError: (scale_a.numel() == 1",)
 
 
 @pytest.mark.parametrize("case", COMPARISONS)
