@@ -60,10 +60,15 @@ def measure_samples(problem: Problem, tiles: dict[Config, Config]) -> list[Sampl
     return [Sample(problem, tiles[config], config, timing.median_us) for config, timing in timings.items()]
 
 
-def _sweep(device: Device) -> list[Sample]:
-    """One layer with every number of rows, unmeasured."""
+def _sweep(device: Device, rates: dict[Config, Rates]) -> list[Sample]:
+    """One layer with every number of rows, at estimated times."""
     layers = (dense_problem(device, ElementKind.BF16, ElementKind.BF16, m, 4096, 4096) for m in range(1, 4097))
-    return [Sample(layer, tile, config, math.nan) for layer in layers for config, tile in contenders_for(layer).items()]
+    return [
+        Sample(layer, tile, config, price(load_of(layer, config), rates[tile]))
+        for layer in layers
+        for config, tile in contenders_for(layer).items()
+        if tile in rates
+    ]
 
 
 def table_text(samples: list[Sample], device: Device) -> str:
@@ -75,7 +80,9 @@ def table_text(samples: list[Sample], device: Device) -> str:
             raise NotSupportedError(f"no {family} product was measured: allow more time")
         priors = {tile: prior_rates(family, tile) for tile in tiles}
         rates = favour_common_tiles(own, fit_rates(own, priors))
-        kept = choose_tiles(own, rates, fallbacks(family, device.arch), _sweep(device) if family == "16-bit" else [])
+        kept = choose_tiles(
+            own, rates, fallbacks(family, device.arch), _sweep(device, rates) if family == "16-bit" else []
+        )
         lines = (f'      "{tile}": {json.dumps(rates.get(tile, priors[tile]))}' for tile in tiles if tile in kept)
         families.append(f'    "{family}": {{\n' + ",\n".join(lines) + "\n    }")
     count = len({sample.problem for sample in samples})

@@ -2,6 +2,7 @@
 
 import collections
 import math
+import statistics
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -57,7 +58,7 @@ def choose_tiles(
     samples: list[Sample], rates: dict[Config, Rates], required: list[Config], sweep: list[Sample]
 ) -> list[Config]:
     """The tiles that the model picks for some sample. While the problems of `sweep` would then need too many kernels,
-    the tile of theirs that the samples miss least is dropped."""
+    the tile of theirs that is missed least is dropped."""
     measured, swept = _Choices(samples, rates), _Choices(sweep, rates)
     kept = {sample.tile for sample in measured.among(set(rates))} | set(required)
     while True:
@@ -65,7 +66,7 @@ def choose_tiles(
         if len(kernels) + any(split for _, split in kernels) <= MOST_KERNELS:
             return sorted(kept)
         spare = sorted({tile for tile, _ in kernels} - set(required))
-        kept.remove(min(spare, key=lambda tile: measured.log_time(kept - {tile})))
+        kept.remove(min(spare, key=lambda tile: measured.log_time(kept - {tile}) + swept.log_time(kept - {tile})))
 
 
 class _Choices:
@@ -81,7 +82,7 @@ class _Choices:
         return [next((it for it in ranked if it.tile in tiles), ranked[-1]) for ranked in self._ranked.values()]
 
     def log_time(self, tiles: set[Config]) -> float:
-        return sum(math.log(sample.microseconds) for sample in self.among(tiles))
+        return statistics.fmean(math.log(sample.microseconds) for sample in self.among(tiles))
 
 
 def _columns(samples: list[Sample]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
