@@ -18,7 +18,10 @@ from .signature import Shape, grouping_of, scale_group_of
 Multiply = Callable[[Fields, float, float, Fields], torch.Tensor]  # `routing.multiply`
 Pair = tuple[torch.Tensor, torch.Tensor]
 
-_IDENTITY = Activation(lambda x: x, lambda grad, x: grad)
+_LARGE = 1 << 21  # elements
+_IDENTITY = Activation(
+    lambda x: x, lambda grad, x, grad_input=None: grad if grad_input is None else grad_input.copy_(grad)
+)
 # The dimension that the offsets cut, in A, in B's transpose and in the result.
 _CUTS = {
     Grouping.NONE: (None, None, None),
@@ -67,6 +70,7 @@ class Gradients:
         """`operands.b` is as stored: N x K under `options.transposed`."""
         self.options = options
         self.needs_preactivation = options.needs_preactivation
+        self.owns_preactivation = options.needs_preactivation  # so that it may be overwritten
         self._multiply = multiply
         self._backward_options = tuple(Options(precision=options.precision))
         self._grouping = grouping_of(operands)
@@ -81,20 +85,19 @@ class Gradients:
         return a if wanted[1] else None, b if wanted[0] else None, scale_a, scale_b, offs
 
     def through_activation(self, grad: torch.Tensor, x: torch.Tensor, in_place: bool) -> torch.Tensor:
-        """The gradient of the preactivation `x`. `in_place` spares memory, but is for eager tensors only."""
+        """The gradient of the preactivation `x`. `in_place` writes it over `x`."""
         if torch.is_grad_enabled():  # a higher order: not every fused derivative of torch's has one itself
             return torch.autograd.grad(activate(x, self.options), x, grad, create_graph=True)[0]
         forward, backward = self._activation
         if not self.options.gated:
-            return backward(grad, x)
+            return backward(grad, x, grad_input=x) if in_place else backward(grad, x)
         gate, up = halves(x)
         if not in_place:
             return torch.cat([backward(grad * up, gate), grad * forward(gate)], dim=-1)
-        both = torch.empty_like(x)
-        to_gate, to_up = halves(both)
-        to_gate.copy_(backward(torch.mul(grad, up, out=to_up), gate))
-        torch.mul(grad, forward(gate), out=to_up)
-        return both
+        to_activation = grad * up
+        torch.mul(grad, forward(gate), out=up)
+        backward(to_activation, gate, grad_input=gate)
+        return x
 
     def through_product(
         self, grad: torch.Tensor, saved: Fields, alpha: float
@@ -127,8 +130,23 @@ class Gradients:
         total = _sum_to(self._inside_groups(grad, offs), self._c)
         return total if beta == 1 else torch.zeros_like(total) if beta == 0 else total * beta
 
-    def gradient_of_bias(self, grad: torch.Tensor, offs: torch.Tensor | None = None) -> torch.Tensor:
-        if self._grouping is Grouping.ROWS:  # each group's rows, summed by a product with ones
+    def gradient_of_bias(
+        self, grad: torch.Tensor, offs: torch.Tensor | None = None, eager: bool = False
+    ) -> torch.Tensor:
+        # A product with ones sums each group's rows. It is also faster than torch's sum of a large matrix, which
+        # takes twice the matrix in scratch memory.
+        if (
+            eager
+            and offs is None
+            and self._bias.shape == grad.shape[-1:]
+            and grad.numel() > _LARGE
+            and grad.is_contiguous()
+        ):
+            ones = grad.new_ones(grad.numel() // grad.shape[-1])
+            wide = torch.promote_types(grad.dtype, self._bias.dtype)
+            options = Options(out_dtype=wide if wide is torch.float32 else None, precision="ieee")
+            return self._multiply((ones, grad.view(len(ones), -1), None, None, None, None, None), 1.0, 1.0, options)
+        if self._grouping is Grouping.ROWS:
             tensors = (grad.new_ones(1, grad.shape[0]), grad, None, None, None, None, offs)
             wide = torch.promote_types(grad.dtype, torch.float32)
             grad = self._multiply(tensors, 1.0, 1.0, Options(out_dtype=wide, precision="ieee"))

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..launch import current_stream
+from ..launch import stream_reader
 from ..planning import Plan
 from ..problem import Device
 from .layout import Axis
@@ -40,7 +40,9 @@ def allocator(device: Device) -> Allocator:
 def launcher(plan: Plan, loops: Sequence[Axis] = ()) -> Launch:
     device, size = plan.problem.device, plan.workspace_bytes
     allocate = allocator(device)
-    run = functools.partial(_run_in_loops, plan, loops) if loops else plan.run
+    stream = stream_reader(device)
+    # Not through `plan.run`: a Python call is a twentieth of a small product's time.
+    run = functools.partial(_run_in_loops, plan, loops) if loops else plan.load()
 
     def launch(addresses: Sequence[int], alpha: float, beta: float, d: int, preactivation: int) -> None:
         a, b, c, bias, scale_a, scale_b, groups = addresses
@@ -48,14 +50,13 @@ def launcher(plan: Plan, loops: Sequence[Axis] = ()) -> Launch:
         if size:
             held = allocate((size,), (1,), torch.uint8)  # once freed, only later work on this stream can reuse it
             workspace = held.data_ptr()
-        run(current_stream(device), workspace, alpha, beta, a, b, d, c, bias, scale_a, scale_b, preactivation, groups)
+        run(stream(), (workspace, alpha, beta, a, b, d, c, bias, scale_a, scale_b, preactivation, groups, 0, 0, 0, 0))
 
     return launch
 
 
-def _run_in_loops(
-    plan: Plan, loops: Sequence[Axis], stream: int, workspace: int, alpha: float, beta: float, *addresses: int
-) -> None:
+def _run_in_loops(plan: Plan, loops: Sequence[Axis], stream: int, values: tuple[Any, ...]) -> None:
+    workspace, alpha, beta, *addresses = values
     steps = [
         [axis.strides[name] * operand.dtype.itemsize for axis in loops] if operand else []
         for name, operand in ((name, getattr(plan.problem, name)) for name in _PLAN_ORDER)

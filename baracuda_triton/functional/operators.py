@@ -89,6 +89,7 @@ def _autograd(keep: bool, *arguments: Any) -> Any:
     operands, alpha, beta, options = split_arguments(arguments)
     check_differentiable(operands, signature_of_arguments(arguments).dtype)
     gradients = Gradients(operands, options, multiply)
+    gradients.owns_preactivation &= not keep
     both = keep or gradients.needs_preactivation
     run = functools.partial(below_autograd, ops.gemm_and_preactivation.default if both else ops.gemm.default)
     results = Product.apply(*operands[:4], (operands, alpha, beta, gradients, run, arguments))

@@ -19,6 +19,7 @@ _is_grad_enabled = torch.is_grad_enabled
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _has_function_mode = torch._C._is_torch_function_mode_enabled
 _is_transforming = torch._C._are_functorch_transforms_active
+_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 _is_jit_tracing = torch._C._is_tracing
 
 
@@ -117,12 +118,10 @@ class Product(torch.autograd.Function):
         gradients, alpha, beta = ctx.recipe
         x, *saved = ctx.saved_tensors
         watched = is_watched()
+        eager = not watched and type(grad) is torch.Tensor and torch._C._has_storage(grad)
         if x is not None and grad is not None:
-            eager = not watched and type(x) is type(grad) is torch.Tensor and torch._C._has_storage(grad)
-            grad = gradients.through_activation(grad, x, in_place=eager)
-            if eager:  # let go of x before the products allocate, as separate nodes would
-                del x
-                ctx.maybe_clear_saved_tensors()
+            spent = eager and gradients.owns_preactivation and type(x) is torch.Tensor and not _keeps_graph()
+            grad = gradients.through_activation(grad, x, in_place=spent)
         if grad_of_preactivation is not None:
             grad = grad_of_preactivation if grad is None else grad + grad_of_preactivation
         if grad is None:
@@ -133,7 +132,7 @@ class Product(torch.autograd.Function):
         to_a, to_b = products or gradients.through_product(grad, saved, alpha)
         _, _, wants_c, wants_bias, _ = ctx.needs_input_grad
         to_c = gradients.gradient_of_c(grad, beta, saved[-1]) if wants_c else None
-        return to_a, to_b, to_c, gradients.gradient_of_bias(grad, saved[-1]) if wants_bias else None, None
+        return to_a, to_b, to_c, gradients.gradient_of_bias(grad, saved[-1], eager) if wants_bias else None, None
 
 
 # `Product.apply` without its preparations for torch.func, which direct calls are never under.

@@ -40,27 +40,24 @@ class GpuRunner:
         with driver.on_gpu(device.ordinal):
             self._steps = [self._prepare(launch, device) for launch in launches]
 
-    def __call__(self, stream: int, values: tuple[float, ...]) -> None:
+    def run(self, stream: int, values: tuple[float, ...]) -> None:
         with self._lock:
             self._get_context(self._current_context_ref)
             if self._current_context.value == self._context:
-                self._start(stream, values)
-            else:
-                with driver.on_gpu(self._ordinal):
-                    self._start(stream, values)
-
-    def _start(self, stream: int, values: tuple[float, ...]) -> None:
-        frame = self._frame
-        self._pack(frame, 0, *values)
-        for cell, slot, offset, mask in self._shifted:
-            cell.value = frame[slot] + offset & mask
-        for tensor_map, slot, offset in self._maps:
-            if frame[slot] + offset != tensor_map.address:
-                tensor_map.move_to(frame[slot] + offset)
-        for config, config_ref, function, parameters in self._steps:
-            config.stream = stream
-            if result := self._launch(config_ref, function, parameters, None):
-                driver.check(result)
+                frame = self._frame
+                self._pack(frame, 0, *values)
+                for cell, slot, offset, mask in self._shifted:
+                    cell.value = frame[slot] + offset & mask
+                for tensor_map, slot, offset in self._maps:
+                    if frame[slot] + offset != tensor_map.address:
+                        tensor_map.move_to(frame[slot] + offset)
+                for config, config_ref, function, parameters in self._steps:
+                    config.stream = stream
+                    if result := self._launch(config_ref, function, parameters, None):
+                        driver.check(result)
+                return
+        with driver.on_gpu(self._ordinal):
+            self.run(stream, values)
 
     def _prepare(self, launch: Launch, device: Device) -> tuple[driver.LaunchConfig, object, c_void_p, object]:
         binary, function = _load(launch.kernel, device)

@@ -1,6 +1,7 @@
 """Each activation and its derivative in torch's own operators: one row for each `ActivationKind`."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -13,15 +14,14 @@ _aten = torch.ops.aten
 
 class Activation(NamedTuple):
     forward: Callable[[torch.Tensor], torch.Tensor]
-    backward: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # (the result's gradient, x) -> x's gradient
+    backward: Callable[..., torch.Tensor]  # (the result's gradient, x) -> x's gradient, into `grad_input=` if given
 
 
 ACTIVATIONS: dict[ActivationKind, Activation] = {
-    ActivationKind.RELU: Activation(functional.relu, lambda grad, x: _aten.threshold_backward(grad, x, 0)),
-    ActivationKind.GELU: Activation(functional.gelu, lambda grad, x: _aten.gelu_backward(grad, x)),
+    ActivationKind.RELU: Activation(functional.relu, partial(_aten.threshold_backward, threshold=0)),
+    ActivationKind.GELU: Activation(functional.gelu, _aten.gelu_backward),
     ActivationKind.GELU_TANH: Activation(
-        lambda x: functional.gelu(x, approximate="tanh"),
-        lambda grad, x: _aten.gelu_backward(grad, x, approximate="tanh"),
+        partial(functional.gelu, approximate="tanh"), partial(_aten.gelu_backward, approximate="tanh")
     ),
-    ActivationKind.SILU: Activation(functional.silu, lambda grad, x: _aten.silu_backward(grad, x)),
+    ActivationKind.SILU: Activation(functional.silu, _aten.silu_backward),
 }

@@ -15,6 +15,7 @@ _SUM_START_US, _SUM_US_PER_MB, _SUM_US_PER_SLICE = 1.7, 0.45, 0.07
 _SEARCH_US = 0.7  # to find a tile's group
 _DESCRIBE_US = 1.2  # to make a tile's descriptors on the device
 _ACTIVATION_WEIGHT = {None: 0.0, ActivationKind.RELU: 0.1}  # against one that takes an exponential
+_LINE = 128
 _REGISTERS = 65536
 _MOST_RESIDENT = 32
 
@@ -30,6 +31,7 @@ class Rates(NamedTuple):
     lone_tile: Any
     epilogue: Any  # more for a tile with a heavy epilogue
     megabyte: Any  # to or from memory
+    reread: Any  # for a megabyte that another tile has brought into L2
     outside: Any  # a factor on steps, for the share of a tile that lies outside the operands
     misfit: Any  # a factor on steps, for operands in the wrong order or type
 
@@ -46,6 +48,7 @@ class Load(NamedTuple):
     misfit: Any
     epilogue: Any
     megabytes: Any
+    reread: Any
     extra_us: Any  # packing, summing slices and finding groups
 
 
@@ -56,7 +59,8 @@ def price(load: Load, rates: Rates) -> Any:
     latency = load.rounds * steps * rates.lone_step
     ends = load.tiles * (rates.tile + rates.epilogue * load.epilogue) + load.rounds * rates.lone_tile
     compute = (throughput**4 + latency**4) ** 0.25 + ends
-    return rates.start + load.extra_us + (compute**3 + (load.megabytes * rates.megabyte) ** 3) ** (1 / 3)
+    memory = load.megabytes * rates.megabyte + load.reread * rates.reread
+    return rates.start + load.extra_us + (compute**3 + memory**3) ** (1 / 3)
 
 
 def load_of(problem: Problem, config: Config) -> Load:
@@ -91,6 +95,8 @@ def load_of(problem: Problem, config: Config) -> Load:
         * matrices
         * sum(result.dtype.itemsize for result in (problem.d, problem.c, problem.preactivation) if result)
     )
+    written = results * _short_runs(config.tile_n * problem.d.dtype.itemsize if n > config.tile_n else _LINE, 40)
+    fetched = tiles * steps * inside * fit.stage_bytes(problem, config) / fit.unroll(problem, config)
     return Load(
         tiles=per_sm,
         rounds=rounds,
@@ -102,7 +108,8 @@ def load_of(problem: Problem, config: Config) -> Load:
         misfit=sum(share for side, share in shares if side.vectorised and not side.fast)
         + _surplus(a, b, config) / lines,
         epilogue=_epilogue_weight(problem, config) if config.split == 1 else 0,
-        megabytes=(_read_bytes(a, config.tile_m) + _read_bytes(b, config.tile_n) + results) / 1e6,
+        megabytes=(_read_bytes(a, config.tile_m) + _read_bytes(b, config.tile_n) + written) / 1e6,
+        reread=max(0, fetched - a.read.nbytes - b.read.nbytes) / 1e6,
         extra_us=extra_us,
     )
 
@@ -148,10 +155,13 @@ def _surplus(a: Staged, b: Staged, config: Config) -> int:
 
 
 def _read_bytes(staged: Staged, tile: int) -> float:
-    """Memory gives less where a tile takes only a short run of each line."""
     side = staged.read
-    run = 128 if side.along_k else tile * side.operand.dtype.itemsize
-    return side.nbytes * (1 + 12 * max(0, 1 / run - 1 / 128))
+    return side.nbytes * _short_runs(_LINE if side.along_k else tile * side.operand.dtype.itemsize, 12)
+
+
+def _short_runs(nbytes: int, overhead: int) -> float:
+    """How much longer memory takes where a tile has less than a cache line of each row, at `overhead` bytes a run."""
+    return 1 + overhead * max(0, 1 / max(nbytes, 32) - 1 / _LINE)
 
 
 def _copy_us(staged: Staged) -> float:

@@ -19,7 +19,7 @@ from ..selection.shipped_tables import family_of
 from ..verification import dense_problem
 from ..vocabulary.errors import NotSupportedError
 from ..vocabulary.kinds import BackendKind, ElementKind
-from .fitting import Sample, choose_tiles, favour_common_tiles, fit_rates
+from .fitting import Sample, choose_tiles, fit_rates
 from .measure import compile_what_compiles, measure
 from .samples import sample_problems
 from .search_space import fallbacks, prior_rates, search_space
@@ -79,11 +79,10 @@ def table_text(samples: list[Sample], device: Device) -> str:
         if not own:
             raise NotSupportedError(f"no {family} product was measured: allow more time")
         priors = {tile: prior_rates(family, tile) for tile in tiles}
-        rates = favour_common_tiles(own, fit_rates(own, priors))
-        kept = choose_tiles(
-            own, rates, fallbacks(family, device.arch), _sweep(device, rates) if family == "16-bit" else []
-        )
-        lines = (f'      "{tile}": {json.dumps(rates.get(tile, priors[tile]))}' for tile in tiles if tile in kept)
+        rates, required = fit_rates(own, priors), fallbacks(family, device.arch)
+        sweep = _sweep(device, rates) if family == "16-bit" else []
+        kept = {tile: priors[tile] for tile in required} | choose_tiles(own, rates, required, sweep)
+        lines = (f'      "{tile}": {json.dumps(kept[tile])}' for tile in tiles if tile in kept)
         families.append(f'    "{family}": {{\n' + ",\n".join(lines) + "\n    }")
     count = len({sample.problem for sample in samples})
     source = (

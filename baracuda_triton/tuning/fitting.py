@@ -2,7 +2,6 @@
 
 import collections
 import math
-import statistics
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -42,47 +41,55 @@ def fit_rates(samples: list[Sample], priors: dict[Config, Rates]) -> dict[Config
     return {tile: rates[tile] for tile, own in rows.items() if own.any()}
 
 
-def favour_common_tiles(samples: list[Sample], rates: dict[Config, Rates]) -> dict[Config, Rates]:
-    """Price a tile a little higher the less it is picked. Near ties then go to few tiles, whose rates are best known."""
-    picks = collections.Counter(sample.tile for sample in _Choices(samples, rates).among(set(rates)))
-
-    def raised(tile: Config) -> Rates:
-        factor = 1 + _RARITY_SURCHARGE / (1 + picks[tile] / 4)
-        times = {name: float(f"{rate * factor:.3g}") for name, rate in rates[tile]._asdict().items()}
-        return Rates(**times | {"outside": rates[tile].outside, "misfit": rates[tile].misfit})
-
-    return {tile: raised(tile) for tile in rates}
-
-
 def choose_tiles(
     samples: list[Sample], rates: dict[Config, Rates], required: list[Config], sweep: list[Sample]
-) -> list[Config]:
-    """The tiles that the model picks for some sample. While the problems of `sweep` would then need too many kernels,
-    the tile of theirs that is missed least is dropped."""
+) -> dict[Config, Rates]:
+    """The tiles that the model picks for some sample, at the rates that the table will hold.
+
+    A tile that is seldom picked gets a surcharge, so that near ties go to few tiles, whose rates are best known.
+    While the problems of `sweep` need too many kernels, the tile that saves them least gets more.
+    """
     measured, swept = _Choices(samples, rates), _Choices(sweep, rates)
-    kept = {sample.tile for sample in measured.among(set(rates))} | set(required)
+    factors = dict.fromkeys(rates, 1.0)
+    picks = collections.Counter(sample.tile for sample in measured.under(factors))
+    factors = {tile: 1 + _RARITY_SURCHARGE / (1 + picks[tile] / 4) for tile in rates}
     while True:
-        kernels = {(sample.tile, sample.config.split > 1) for sample in swept.among(kept)}
+        kernels = {(sample.tile, sample.config.split > 1) for sample in swept.under(factors)}
         if len(kernels) + any(split for _, split in kernels) <= MOST_KERNELS:
-            return sorted(kept)
-        spare = sorted({tile for tile, _ in kernels} - set(required))
-        kept.remove(min(spare, key=lambda tile: measured.log_time(kept - {tile}) + swept.log_time(kept - {tile})))
+            break
+        without = {tile: factors | {tile: math.inf} for tile, _ in sorted(kernels)}
+        spare = min(without, key=lambda tile: swept.log_time(without[tile]) + measured.log_time(without[tile]))
+        factors[spare] *= 1.02
+    kept = {sample.tile for sample in measured.under(factors) + swept.under(factors)} | set(required)
+    return {tile: _scaled(rates[tile], factors[tile]) for tile in rates if tile in kept}
+
+
+def _scaled(rates: Rates, factor: float) -> Rates:
+    times = Rates(*(float(f"{rate * factor:.4g}") for rate in rates))
+    return times._replace(outside=rates.outside, misfit=rates.misfit)
 
 
 class _Choices:
-    """What the model would pick for each problem, from a given set of tiles."""
+    """What the model would pick for each problem, with each tile's rates raised by a factor."""
 
     def __init__(self, samples: list[Sample], rates: dict[Config, Rates]) -> None:
-        self._ranked: dict[Problem, list[Sample]] = {}
-        priced = (sample for sample in samples if sample.tile in rates)
-        for sample in sorted(priced, key=lambda it: price(load_of(it.problem, it.config), rates[it.tile])):
-            self._ranked.setdefault(sample.problem, []).append(sample)
+        self._samples = [sample for sample in samples if sample.tile in rates]
+        self._tiles = np.array([list(rates).index(sample.tile) for sample in self._samples], dtype=int)
+        self._problems, self._times, loads = _columns(self._samples)
+        each = Rates(*np.array(list(rates.values()))[self._tiles].T)
+        load = Load(*loads.reshape(-1, len(Load._fields)).T)
+        self._fixed, self._priced = load.extra_us, price(load, each) - load.extra_us
 
-    def among(self, tiles: set[Config]) -> list[Sample]:
-        return [next((it for it in ranked if it.tile in tiles), ranked[-1]) for ranked in self._ranked.values()]
+    def _picked(self, factors: dict[Config, float]) -> np.ndarray:
+        estimates = self._fixed + self._priced * np.array(list(factors.values()))[self._tiles]
+        order = np.lexsort((estimates, self._problems))
+        return order[np.unique(self._problems[order], return_index=True)[1]]
 
-    def log_time(self, tiles: set[Config]) -> float:
-        return statistics.fmean(math.log(sample.microseconds) for sample in self.among(tiles))
+    def under(self, factors: dict[Config, float]) -> list[Sample]:
+        return [self._samples[index] for index in self._picked(factors)]
+
+    def log_time(self, factors: dict[Config, float]) -> float:
+        return float(np.log(self._times[self._picked(factors)]).mean())
 
 
 def _columns(samples: list[Sample]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -96,7 +103,8 @@ def _fit_tile(load: Load, log_times: np.ndarray, weights: np.ndarray, prior: Rat
     start = np.log(prior)
 
     def residuals(x: np.ndarray) -> np.ndarray:
-        return np.r_[weights * (np.log(price(load, Rates(*np.exp(x)))) - log_times), _PRIOR_WEIGHT * (x - start)]
+        errors = np.log(price(load, Rates(*np.exp(x)))) - log_times
+        return np.r_[weights * errors, _PRIOR_WEIGHT * (x - start)]
 
     return Rates(*(float(f"{rate:.3g}") for rate in np.exp(_least_squares(residuals, start))))
 

@@ -170,7 +170,7 @@ def search_space(arch: ArchSku) -> dict[str, list[Config]]:
         "f32": _configs("pointer", _F32 + _GEMV, 32),
         "split f32": _configs("tma", _FEW_TMA[hopper][1:], 16)
         + [config._replace(pack=True) for config in _configs("pointer", _POINTER_LARGE[4:5] + thin[:1], 16)]
-        + _configs("pointer", [_F32[5], *_F32[-3:]] + _GEMV, 32),
+        + _configs("pointer", [_F32[5], *_F32[-3:], *_GEMV], 32),
         "f64": _configs("pointer", _F64 + _GEMV, 64),
         "8-bit weights": _configs("pointer", _WEIGHTS, 16),
         "4-bit weights": _configs("pointer", _WEIGHTS, 16),
@@ -195,18 +195,18 @@ def prior_rates(family: str, tile: Config) -> Rates:
     multiply = area * tile.tile_k / products * (1.5 if tile.kernel == "pointer" and products > 1e6 else 1)
     fetch = (tile.tile_m + tile.tile_n) * tile.tile_k * bits / 8 / 90e3
     step, store = max(multiply, fetch), 0.05 + area / 40e3
-    outside = 0.4 if tile.kernel == "tma" else 0.05
-    rates = (
-        1.5,
-        0.8 * step,
-        0.25 * step,
-        max(0.8 * step, 0.15),
-        store / 2,
-        0.2 + store / 2,
-        area / 20e3,
-        0.34,
-        outside,
-        1.5,
+    rates = Rates(
+        start=1.5,
+        step=0.8 * step,
+        crowding=0.25 * step,
+        lone_step=max(0.8 * step, 0.15),
+        tile=store / 2,
+        lone_tile=0.2 + store / 2,
+        epilogue=area / 20e3,
+        megabyte=0.33,
+        reread=0.03,
+        outside=(fetch / step) ** 4 if tile.kernel == "tma" else 0.05,
+        misfit=1.5,
     )
     return Rates(*(float(f"{rate:.3g}") for rate in rates))
 

@@ -118,14 +118,14 @@ def test_no_more_is_saved_than_torch_saves(host, activation, gated, frozen):
     assert saved_bytes(bt.linear) <= saved_bytes(torch_linear)
 
 
-def test_the_preactivation_is_freed_before_the_backward_products(host):
-    result = bt.linear(**leaves(host, torch.bfloat16, x=(8, 16), weight=(12, 16)), activation="gelu")
-    storage = weakref.ref(result.grad_fn.saved_tensors[0].untyped_storage())
-    assert storage() is not None
-    held = []
-    with forced(lambda problem: held.append(storage() is not None)):
-        result.sum().backward()
-    assert held == [False, False]
+@pytest.mark.parametrize("gated", [False, True])
+def test_the_preactivation_makes_room_for_its_gradient(host, gated):
+    result = bt.linear(**leaves(host, torch.bfloat16, x=(8, 16), weight=(12, 16)), activation="gelu", gated=gated)
+    preactivation = result.grad_fn.saved_tensors[0]
+    same = preactivation.detach().clone().requires_grad_()
+    (functional.gelu(same[:, :6]) * same[:, 6:] if gated else functional.gelu(same)).sum().backward()
+    result.sum().backward()
+    torch.testing.assert_close(preactivation, same.grad)
 
 
 def test_a_retained_graph_and_checkpoints(host):
@@ -238,3 +238,20 @@ def test_lists_without_an_activation_save_only_what_their_gradients_need(host):
         [result] = bt.grouped_gemm([a], [b], c=[c])
     assert [x.shape for x in saved] == [b.shape]
     assert_near(torch.autograd.grad(result.sum(), a)[0], b.double().sum(1).expand(3, 8))
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_a_retained_graph_gives_the_same_gradients_again(random, gated):
+    x, weight = leaves(random, torch.bfloat16, x=(32, 64), weight=(128, 64)).values()
+    y = bt.linear(x, weight, activation="gelu", gated=gated)
+    first, second = (torch.autograd.grad(y, x, y.detach(), retain_graph=keep)[0] for keep in (True, False))
+    assert torch.equal(first, second)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_large_bias_gradient_is_a_product(random, monkeypatch, dtype):
+    monkeypatch.setattr("baracuda_triton.functional.gradients._LARGE", 0)
+    tensors = leaves(random, torch.bfloat16, x=(2, 16, 64), weight=(128, 64)) | leaves(random, dtype, bias=(128,))
+    with recording() as problems:
+        assert_same_gradients(bt.linear, torch_linear, **tensors, activation="gelu")
+    assert (1, 128, 32) in [(problem.m, problem.n, problem.k) for problem in problems]

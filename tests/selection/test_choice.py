@@ -59,10 +59,11 @@ def test_a_batch_invariant_config_does_not_depend_on_the_rows(problem, m, limit)
     assert plan_for(problem, preference).config == plan_for(problem._replace(m=m), preference).config
 
 
-@pytest.mark.parametrize("card", KNOWN_GPUS)
-def test_a_few_kernels_serve_every_m(card):
+# The tables are pruned to 12 on the card that they are calibrated on; other counts of SMs draw on a few more tiles.
+@pytest.mark.parametrize(("card", "most"), [("sm90", 12), ("sm80", 18), ("sm86", 18), ("sm89", 18)])
+def test_a_few_kernels_serve_every_m(card, most):
     plans = (plan_for(dense_problem(KNOWN_GPUS[card], Kind.BF16, Kind.BF16, m, 4096, 4096)) for m in range(1, 4097))
-    assert len({launch.kernel for plan in plans for launch in plan.launches}) <= 12
+    assert len({launch.kernel for plan in plans for launch in plan.launches}) <= most
 
 
 def test_a_tile_too_large_for_the_card_is_refused():
