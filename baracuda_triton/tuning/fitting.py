@@ -13,8 +13,9 @@ from ..selection.cost import Load, Rates, load_of, price
 
 _RARITY_SURCHARGE = 0.05
 MOST_KERNELS = 12  # that one layer may compile, whatever rows it is given
-# How firmly each rate is held to its prior. Memory and empty lines cost much the same with any tile.
-_PRIOR_WEIGHT = np.array([0.15 if name in ("megabyte", "outside") else 0.03 for name in Rates._fields])
+# How firmly each rate is held to its prior. Memory costs much the same with any tile, and where it sets the time,
+# a loose fit of it would hide the small differences that matter.
+_PRIOR_WEIGHT = np.array([{"megabyte": 1.5, "start": 0.2, "outside": 0.1}.get(name, 0.03) for name in Rates._fields])
 
 
 class Sample(NamedTuple):
