@@ -22,6 +22,7 @@ _SUITES: dict[str, Callable[[argparse.Namespace, str], list[Case]]] = {
     "scoreboard": lambda options, gpu: scoreboard.cases(gpu),
     "torch": lambda options, gpu: tables.torch_cases(),
     "kinds": lambda options, gpu: tables.kinds_cases(),
+    "growth": lambda options, gpu: tables.growth_cases(),
     "latency": lambda options, gpu: latency.cases(),
     "random": lambda options, gpu: random_problems.cases(options.seed, options.count),
 }

@@ -1,4 +1,4 @@
-"""The suites `torch` and `kinds`. Beside each size that has a target stand sizes that nobody tuned on."""
+"""The suites `torch`, `kinds` and `growth`. Beside each size that has a target stand sizes that nobody tuned on."""
 
 import dataclasses
 import functools
@@ -95,4 +95,15 @@ def kinds_cases() -> list[Case]:
         *gemv("rcr"),
         *gemv("rrr"),
         *rows("split_f32", {(4096, 4096, 4096): 2.0, (3000, 5120, 2560): None}, dtype="f32", precision="split"),
+    ]
+
+
+def growth_cases() -> list[Case]:
+    """Pairs of rows, the second ten times the work of the first."""
+    rows = functools.partial(_rows, "growth")
+    return [
+        *rows("rows", {(4096, 2048, 2048): None, (40960, 2048, 2048): None}),
+        *rows("depth", {(512, 512, 32768): None, (512, 512, 327680): None}),
+        *(row for batch in (20_000, 200_000) for row in rows("batches", {(32, 32, 32): None}, batch=batch)),
+        *(row for count in (1000, 10_000) for row in rows("groups", {(32 * count, 128, 256): None}, groups=count)),
     ]

@@ -95,7 +95,7 @@ def out_of_memory():
 
 def failed_compile():
     call = functools.partial(bt.gemm, *operands(*SHAPES[0]))
-    broken = mock.patch("baracuda_triton.launch.compiler.build_binary", side_effect=RuntimeError("the compiler died"))
+    broken = mock.patch("baracuda_triton.launch.compiler.compile_kernel", side_effect=RuntimeError("the compiler died"))
     with broken, pytest.raises(bt.InternalError, match="the compiler died"):
         call()
     products()
