@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-# What bytes hold, where Triton has no type for it. Numbers, since Triton's tuples cannot carry strings.
-PLAIN, E4M3, E5M2, S4, U4 = (tl.constexpr(code) for code in range(5))
+# What bytes hold, where Triton has no type for it; else 0. Triton's tuples cannot carry strings.
+E4M3, E5M2, S4, U4 = (tl.constexpr(code) for code in range(1, 5))
 FROM_TABLE = tl.constexpr(-1)  # in place of a stride
-RAGGED_ROWS = tl.constexpr(2**30)
+RAGGED_ROWS = tl.constexpr(2**30)  # see `hopper.windows.coordinates`
 
 
 @dataclass(frozen=True)

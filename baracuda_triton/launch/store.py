@@ -28,12 +28,12 @@ _PACKAGE = Path(__file__).parent.parent
 
 
 def binary_for(kernel: Kernel) -> Binary:
+    if binary := _read(kernel):
+        return binary
     try:
-        return _read(kernel) or _compile(kernel)
+        return _compile(kernel)
     except OSError as error:
-        raise InternalError(
-            f"cannot use the compile cache ({error}); set TRITON_CACHE_DIR to a writable folder"
-        ) from error
+        raise _unusable_cache(error) from error
     except Exception as error:
         raise InternalError(f"compiling {kernel.function.name} failed: {error}") from error
 
@@ -80,13 +80,22 @@ def serve() -> None:
 
 
 def _read(kernel: Kernel) -> Binary | None:
-    path = get_cache_manager(_key(kernel)).get_file(_FILE)
-    if path is None:
-        return None
-    fields = json.loads(Path(path).read_text())
+    try:
+        path = get_cache_manager(_key(kernel)).get_file(_FILE)
+        if path is None:
+            return None
+        fields = json.loads(Path(path).read_text())
+    except OSError as error:
+        raise _unusable_cache(error) from error
+    except ValueError:
+        return None  # cut short by a crash: compiling replaces it
     return Binary(
         **fields | {"cubin": base64.b64decode(fields["cubin"]), "boxes": [Box(*box) for box in fields["boxes"]]}
     )
+
+
+def _unusable_cache(error: OSError) -> InternalError:
+    return InternalError(f"cannot use the compile cache ({error}); set TRITON_CACHE_DIR to a writable folder")
 
 
 def _compile(kernel: Kernel) -> Binary:

@@ -75,8 +75,8 @@ def _tma_reads(problem: Problem, name: str, side: Side) -> bool:
         return False
     if 0 in strides[:2] or max(strides) * operand.dtype.itemsize >= _LARGEST_TMA_STRIDE:
         return False
-    if problem.grouping is Grouping.TABLE:  # descriptors made on the device cannot round to tf32
-        return side.along_k and side.kind is not ElementKind.F32
+    if problem.grouping is Grouping.TABLE:  # descriptors made on the device neither round to tf32 nor read bytes as fp8
+        return side.along_k and operand.dtype.itemsize == 2
     if problem.grouping is Grouping.DEPTH and (operand.batch_stride or operand.outer_stride):
         return False
     return side.along_k or operand.dtype.itemsize == 2  # `wgmma` transposes only 16-bit tiles

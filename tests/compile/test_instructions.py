@@ -43,6 +43,7 @@ PRODUCTS = {
     "fp8 weights": (Kind.F16, Kind.FP8_E4M3, {}, MMA + "f16.f16", WGMMA + "f16.f16"),
     "s4 weights": (Kind.BF16, Kind.S4, {"scale_group": 64}, MMA + "bf16.bf16", WGMMA + "bf16.bf16"),
     "long K": (Kind.BF16, Kind.BF16, {"m": 16, "n": 64, "k": 32768}, MMA + "bf16.bf16", r"mma\S*\.bf16\.bf16"),
+    "fp8 table": (Kind.FP8_E4M3, Kind.FP8_E4M3, {"grouping": Grouping.TABLE}, MMA + "f16.f16", r"mma\S*\.e4m3"),
     "GEMV": (Kind.F32_STRICT, Kind.F32_STRICT, {"m": 1}, r"fma\.rn\.f32", r"fma\.rn\.f32"),
     **{
         f"groups by {grouping}": (
@@ -91,7 +92,8 @@ def test_sm90(name):
 @pytest.mark.parametrize("device", [KNOWN_GPUS["sm86"], KNOWN_GPUS["sm89"], NEWER_GPU], ids=lambda device: device.name)
 @pytest.mark.parametrize("name", ["bf16", "u8", "tf32", "f64", "fp8", "1-bit", "s4 weights", "long K"])
 def test_cards_with_less_shared_memory(device, name):
-    assert "mma.sync" in compiled_ptx(large_plan(device, name))
+    has_tensor_cores = name != "f64" or device is NEWER_GPU
+    assert ("mma.sync" if has_tensor_cores else "fma.rn.f64") in compiled_ptx(large_plan(device, name))
 
 
 @needs_hopper_kernels

@@ -18,8 +18,7 @@ pytestmark = pytest.mark.soak
 @pytest.fixture
 def normal(device):
     generator = torch.Generator(device).manual_seed(0)
-    yield lambda *shape: torch.randn(shape, dtype=torch.bfloat16, device=device, generator=generator)
-    torch.cuda.empty_cache()  # other workers share the GPU
+    return lambda *shape: torch.randn(shape, dtype=torch.bfloat16, device=device, generator=generator)
 
 
 @pytest.mark.parametrize(
