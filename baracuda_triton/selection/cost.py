@@ -102,8 +102,7 @@ def load_of(problem: Problem, config: Config) -> Load:
         rounds=rounds,
         busy=tiles / problem.device.sm_count / per_sm,
         steps=steps,
-        slowdown=1
-        + sum(share * 12 / side.read.operand.dtype.itemsize for side, share in shares if not side.vectorised),
+        slowdown=1 + sum(share * _single_loads(side, config) for side, share in shares if not side.vectorised),
         outside=1 - inside,
         misfit=sum(share for side, share in shares if side.vectorised and not side.fast)
         + _surplus(a, b, config) / lines,
@@ -148,6 +147,13 @@ def _tiles_along(problem: Problem, axis: str, size: float, tile: int) -> float:
     return max(1, size / tile + 0.5) if _RAGGED_AXIS.get(problem.grouping) == axis else math.ceil(size / tile)
 
 
+def _single_loads(staged: Staged, config: Config) -> float:
+    """The extra steps that a step is worth when its elements load one by one. Below 4 bytes there is no `cp.async`."""
+    size = staged.read.operand.dtype.itemsize
+    each_thread = (config.tile_m + config.tile_n) * config.tile_k / staged.read.kind.packing / (32 * config.warps)
+    return 12 / size if size >= 4 else each_thread / 12
+
+
 def _surplus(a: Staged, b: Staged, config: Config) -> int:
     """Lines that TMA loads beyond the tile: where they are contiguous, it takes 64 at a time."""
     wide, lines = (a, config.tile_m) if config.swap else (b, config.tile_n)
@@ -174,5 +180,7 @@ def _epilogue_weight(problem: Problem, config: Config) -> float:
     weight += sum(matrix is not None for matrix in (problem.c, problem.preactivation))
     vector = vector_length(problem.d)
     if vector == 1 or problem.width % vector or problem.grouping is Grouping.COLUMNS:
-        return weight + 1.5  # stores of single elements
+        # Stores of single elements, which suffer where a staged piece has short rows.
+        run = fit.store_piece(problem, config) if config.kernel == "tma" and not config.swap else 64
+        return weight + 1.5 * max(1, 64 / run) ** 2
     return weight + (0.5 if problem.grouping is Grouping.TABLE and config.kernel == "tma" else 0)

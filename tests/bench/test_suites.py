@@ -35,9 +35,10 @@ COMPARISONS = [
     *one_of_each(latency.cases()[:4], lambda case: case.label.name),
 ]
 # Routes that PyTorch lacks: anywhere, or on a CPU.
-MISSING = ("_int_mm: PyTorch has no u8", "_grouped_mm: it reads the offsets", "int4 kernel: NotImplementedError")
+NO_PEER = ("_int_mm: PyTorch has no u8", "_grouped_mm: it reads the offsets")
 if torch.__version__ < "2.12":  # its CPU kernel takes single scales only
-    MISSING += ("_scaled_mm: RuntimeError: (scale_a.numel() == 1",)
+    NO_PEER += ("_scaled_mm: RuntimeError: (scale_a.numel() == 1",)
+MISSING = (*NO_PEER, "int4 kernel: NotImplementedError")
 
 
 @pytest.mark.parametrize("case", COMPARISONS)
@@ -47,7 +48,7 @@ def test_ours_passes_its_check_and_every_peer_agrees(case):
     for row in rows:
         assert row.ours_us == OURS_US
         assert not row.note or row.note.startswith(MISSING), row.note
-        if not row.note.startswith(MISSING[:2]):
+        if not row.note.startswith(NO_PEER):
             assert row.peer_route.startswith(case.against) and row.speedup == row.peer_us / OURS_US
             assert case.against or row.peer_us == PEER_US
 
