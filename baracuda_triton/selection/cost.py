@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ..problem import Grouping, Problem
 from ..problem.sides import ceil_div, vector_length
-from ..vocabulary.kinds import ActivationKind
+from ..vocabulary.kinds import ActivationKind, MathPrecision
 from . import fit
 from .config import Config
 from .staging import Staged
@@ -15,6 +15,7 @@ _SUM_START_US, _SUM_US_PER_MB, _SUM_US_PER_SLICE = 1.7, 0.45, 0.07
 _SEARCH_US = 0.7  # to find a tile's group
 _DESCRIBE_US = 1.2  # to make a tile's descriptors on the device
 _ACTIVATION_WEIGHT = {None: 0.0, ActivationKind.RELU: 0.1}  # against one that takes an exponential
+_NEVER_TRANSPOSED = (MathPrecision.TF32, MathPrecision.INT8, MathPrecision.FP8)
 _LINE = 128
 _REGISTERS = 65536
 _MOST_RESIDENT = 32
@@ -43,7 +44,7 @@ class Load(NamedTuple):
     rounds: Any  # of blocks that run together there
     busy: Any  # the average SM's tiles over the busiest one's
     steps: Any
-    slowdown: Any  # from loads that cannot take whole vectors
+    slowdown: Any  # from loads that cannot take whole vectors, and tiles that must be transposed
     outside: Any
     misfit: Any
     epilogue: Any
@@ -95,6 +96,7 @@ def load_of(problem: Problem, config: Config) -> Load:
         * matrices
         * sum(result.dtype.itemsize for result in (problem.d, problem.c, problem.preactivation) if result)
     )
+    narrow_loads = sum(share * _single_loads(side, config) for side, share in shares if not side.vectorised)
     written = results * _short_runs(config.tile_n * problem.d.dtype.itemsize if n > config.tile_n else _LINE, 40)
     fetched = tiles * steps * inside * fit.stage_bytes(problem, config) / fit.unroll(problem, config)
     return Load(
@@ -102,7 +104,7 @@ def load_of(problem: Problem, config: Config) -> Load:
         rounds=rounds,
         busy=tiles / problem.device.sm_count / per_sm,
         steps=steps,
-        slowdown=1 + sum(share * _single_loads(side, config) for side, share in shares if not side.vectorised),
+        slowdown=1 + narrow_loads + _transposing(problem, config, a if config.swap else b),
         outside=1 - inside,
         misfit=sum(share for side, share in shares if side.vectorised and not side.fast)
         + _surplus(a, b, config) / lines,
@@ -152,6 +154,13 @@ def _single_loads(staged: Staged, config: Config) -> float:
     size = staged.read.operand.dtype.itemsize
     each_thread = (config.tile_m + config.tile_n) * config.tile_k / staged.read.kind.packing / (32 * config.warps)
     return 12 / size if size >= 4 else each_thread / 12
+
+
+def _transposing(problem: Problem, config: Config, wide: Staged) -> int:
+    """`wgmma` transposes only 16-bit tiles. Any other that it reads from shared memory must first be rewritten there."""
+    tall = config.tile_n if config.swap else config.tile_m
+    wgmma = problem.device.target == 90 and tall >= 64 and problem.arithmetic.math in _NEVER_TRANSPOSED
+    return 3 if wgmma and not wide.read.along_k else 0
 
 
 def _surplus(a: Staged, b: Staged, config: Config) -> int:

@@ -180,9 +180,11 @@ def search_space(arch: ArchSku) -> dict[str, list[Config]]:
 def fallbacks(family: str, arch: ArchSku) -> list[Config]:
     """Tiles that a table keeps whatever they measure: between them they run any problem, on the smallest card too."""
     pointer = [tile for tile in search_space(arch)[family] if tile.kernel == "pointer" and not tile.pack]
+    shapes = [(128, 128), (32, 32)]
+    if family in ("tf32", "int8", "fp8") and arch is ArchSku.SM90A:
+        shapes += [(16, 64), (32, 128)]  # TMA would need a copy of a row-major B, which few rows cannot repay
     return [
-        min(pointer, key=lambda tile: (abs(tile.tile_m - side) + abs(tile.tile_n - side), tile.tile_k))
-        for side in (128, 32)
+        min(pointer, key=lambda tile: (abs(tile.tile_m - m) + abs(tile.tile_n - n), tile.tile_k)) for m, n in shapes
     ]
 
 
