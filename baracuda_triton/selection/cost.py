@@ -157,7 +157,7 @@ def _single_loads(staged: Staged, config: Config) -> float:
 
 
 def _transposing(problem: Problem, config: Config, wide: Staged) -> int:
-    """`wgmma` transposes only 16-bit tiles. Any other that it reads from shared memory must first be rewritten there."""
+    """`wgmma` transposes only 16-bit tiles. Any other that it reads from shared memory is first rewritten there."""
     tall = config.tile_n if config.swap else config.tile_m
     wgmma = problem.device.target == 90 and tall >= 64 and problem.arithmetic.math in _NEVER_TRANSPOSED
     return 3 if wgmma and not wide.read.along_k else 0
