@@ -50,7 +50,6 @@ def run(args: argparse.Namespace) -> int:
 def _calibrate(args: argparse.Namespace, has_shapes: bool) -> int:
     if has_shapes or args.tables or args.device:
         raise InvalidProblemError("--calibrate measures its own shapes on the current GPU, and takes --budget only")
-    tuner.require_gpu(device_for())
     from ..tuning.calibrate import calibrate
 
     calibrate(args.calibrate, args.budget)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..problem import PRECISIONS
 from ..vocabulary.errors import InvalidProblemError
 from ..vocabulary.kinds import ActivationKind
 
@@ -52,7 +53,6 @@ class Options(NamedTuple):
 
 
 ACTIVATIONS = tuple(kind.value for kind in ActivationKind)
-PRECISIONS = ("ieee", "tf32", "split")
 
 # What `torch.backends.cuda.matmul.fp32_precision` calls, in an eighth of the time.
 precision_switch = torch._C._get_fp32_precision_getter

@@ -1,15 +1,14 @@
 """Lists of matrices of any sizes: an operator of their own, with the gradients of `gemm` group by group."""
 
-import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..packing import Packed
-from ..vocabulary.errors import BaracudaError, InvalidProblemError, NotSupportedError
+from ..vocabulary.errors import BaracudaError, InvalidProblemError, NotSupportedError, naming_group
 from .arguments import Fields, Operands, Options, check_tensor, checked_options, real_number, with_precision
 from .calls import find_call
 from .conversion import autocast, unwrap
@@ -39,7 +38,7 @@ def multiply_lists(given: Fields, alpha: float, beta: float, fields: Fields, out
         return direct
     groups = []
     for index, tensors in enumerate(zip(*columns, strict=True)):
-        with _naming_group(index):
+        with naming_group(index):
             operands, factor, _ = unwrap((*tensors, None), alpha, options, "")
         groups.append(operands if outs else autocast(operands))
     if outs and torch.is_grad_enabled() and any(x is not None and x.requires_grad for g in (*groups, outs) for x in g):
@@ -64,14 +63,6 @@ def _directly(columns: Sequence[Sequence[Any]], alpha: float, beta: float, optio
     if any(len({(x.dtype, x.device) for x in column}) > 1 for column in columns if column[0] is not None):
         return None
     return run_table(groups, signatures, alpha, beta, options)
-
-
-@contextlib.contextmanager
-def _naming_group(index: int) -> Iterator[None]:
-    try:
-        yield
-    except BaracudaError as error:
-        raise type(error)(f"group {index}: {error}") from None
 
 
 def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:
@@ -103,7 +94,7 @@ def _checked(arguments: Fields) -> tuple[list[Operands], list[Signature], Option
     columns = [_one_each(name, x or None, count) for name, x in zip(_NAMES, arguments, strict=False)]
     groups, signatures = [Operands(*tensors) for tensors in zip(*columns, strict=True)], []
     for index, operands in enumerate(groups):
-        with _naming_group(index):
+        with naming_group(index):
             _check_like(operands, groups[0])
             signatures.append(signature_of(operands, arguments[-2], arguments[-1], with_precision(options)))
     return groups, signatures, options

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..functional import linear
+from ..functional.conversion import stored
 from ..packing import Packed
 from ..vocabulary.kinds import ElementKind
 from .fused import FusedLayer
@@ -108,11 +109,11 @@ class QuantizedLinear(FusedLayer):
 
 def quantize_in_place(layer: torch.nn.Linear, form: Format) -> None:
     """Make the same object a `QuantizedLinear`, so that its hooks, its bias and every reference to it stay."""
-    dtype, stored = layer.weight.dtype, _quantized(layer.weight, form)
+    dtype, parts = layer.weight.dtype, _quantized(layer.weight, form)
     del layer.weight
     layer.__class__ = QuantizedLinear  # type: ignore[assignment]
     assert isinstance(layer, QuantizedLinear)
-    layer._hold(form, *stored, dtype)
+    layer._hold(form, *parts, dtype)
 
 
 def _quantized(weight: Tensor, form: Format) -> tuple[Tensor, Tensor]:
@@ -120,7 +121,7 @@ def _quantized(weight: Tensor, form: Format) -> tuple[Tensor, Tensor]:
     if weight.is_meta:
         return _zeros(form, weight.shape[0], weight.shape[1], weight.device)
     values, scale = quantize(weight, form.kind, group_size=form.group_size)
-    return (values.data if isinstance(values, Packed) else values), scale
+    return stored(values), scale
 
 
 def _zeros(form: Format, n: int, k: int, device: torch.device) -> tuple[Tensor, Tensor]:

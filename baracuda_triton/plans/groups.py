@@ -10,7 +10,7 @@ from ..problem import ALIGNMENT, Device, Grouping, Operand, Problem
 from ..problem.checks import SIZE_LIMIT, check_supported
 from ..problem.overlap import Window, first_clash
 from ..problem.tables import is_aligned
-from ..vocabulary.errors import BaracudaError, InvalidProblemError
+from ..vocabulary.errors import InvalidProblemError, naming_group
 from ..vocabulary.views import MatrixMut, MatrixRef
 from .descriptor import GemmDescriptor, dense_operands, problem_of, slots_of
 from .placement import MatrixLike, Placement, place_all
@@ -57,10 +57,8 @@ class CheckedGroups:
         self.sizes: list[tuple[int, int, int]] = []
         self.placed: list[dict[str, Placement]] = []  # empty for a group with no rows
         for index, group in enumerate(groups):
-            try:
+            with naming_group(index):
                 self._add(product, Group(*group))
-            except BaracudaError as error:
-                raise type(error)(f"group {index}: {error}") from None
         m, n, k = (max(1, *sizes) for sizes in zip(*self.sizes, strict=True))
         self.largest = dataclasses.replace(product, m=m, n=n, k=k, batch=len(groups))
         slots = {name: slot for name, slot in slots_of(self.largest).items() if name not in MATRICES}

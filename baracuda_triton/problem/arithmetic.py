@@ -15,6 +15,8 @@ class Arithmetic(NamedTuple):
     outputs: tuple[torch.dtype, ...]  # the default comes first
 
 
+PRECISIONS = ("ieee", "tf32", "split")  # of float32 operands
+
 _HALVES = {Element.F16: Math.F16, Element.BF16: Math.BF16}
 _FP8 = (Element.FP8_E4M3, Element.FP8_E5M2)
 _FP8_OUTPUTS = (torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn, torch.float8_e5m2)

@@ -43,6 +43,10 @@ class Grouping(Kind):
     TABLE = "table"
 
 
+# The size of a `Problem` that is the total over its groups.
+GROUPED_SIZE = {Grouping.ROWS: "m", Grouping.COLUMNS: "n", Grouping.DEPTH: "k", Grouping.TABLE: "m"}
+
+
 class Problem(NamedTuple):
     """D = activation(alpha * scale_a * scale_b * (A @ B) + beta * C + bias), for `outer * batch` batches.
 

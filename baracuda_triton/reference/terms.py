@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 
 from ..packing import Packed, unpack
-from ..problem.arithmetic import Arithmetic, arithmetic_for
+from ..problem.arithmetic import PRECISIONS, Arithmetic, arithmetic_for
 from ..problem.checks import SCALE_GROUPS
 from ..vocabulary.errors import InvalidProblemError, NotSupportedError
 from ..vocabulary.kinds import ActivationKind, ElementKind
@@ -99,7 +99,7 @@ def _real(x: torch.Tensor) -> torch.Tensor:
 def _kind(operand: torch.Tensor | Packed, precision: str | None) -> ElementKind:
     if isinstance(operand, Packed):
         return operand.kind
-    if precision not in (None, "ieee", "tf32", "split"):
+    if precision not in (None, *PRECISIONS):
         raise InvalidProblemError(f"precision is {precision!r}; it must be 'ieee', 'tf32', 'split' or None")
     if operand.dtype == torch.float32:
         tf32 = (precision or torch.backends.cuda.matmul.fp32_precision) == "tf32"

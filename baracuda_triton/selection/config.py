@@ -18,6 +18,11 @@ class Config(NamedTuple):
     split: int = 1  # slices of K, summed in order by a second kernel
     pack: bool = False  # first copy any operand that the main loop cannot read at full speed
 
+    @property
+    def sides(self) -> tuple[int, int]:
+        """The tile as the instruction sees it: (tall, wide)."""
+        return (self.tile_n, self.tile_m) if self.swap else (self.tile_m, self.tile_n)
+
     def __str__(self) -> str:
         words = [f"{self.kernel} {self.tile_m}x{self.tile_n}x{self.tile_k}, {self.warps} warps, {self.stages} stages"]
         words += [flag for flag in _FLAGS if getattr(self, flag)]

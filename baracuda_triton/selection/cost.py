@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from ..problem import Grouping, Problem
+from ..problem import GROUPED_SIZE, Grouping, Problem
 from ..problem.sides import ceil_div, vector_length
 from ..vocabulary.kinds import ActivationKind, MathPrecision
 from . import fit
@@ -141,12 +141,9 @@ def _typical_matrix(problem: Problem) -> tuple[float, float, float, int]:
     return m, n, k, count * problem.outer
 
 
-_RAGGED_AXIS = {Grouping.ROWS: "m", Grouping.TABLE: "m", Grouping.COLUMNS: "n", Grouping.DEPTH: "k"}
-
-
 def _tiles_along(problem: Problem, axis: str, size: float, tile: int) -> float:
     """Groups are taken to be anything from empty to twice the average."""
-    return max(1, size / tile + 0.5) if _RAGGED_AXIS.get(problem.grouping) == axis else math.ceil(size / tile)
+    return max(1, size / tile + 0.5) if GROUPED_SIZE.get(problem.grouping) == axis else math.ceil(size / tile)
 
 
 def _single_loads(staged: Staged, config: Config) -> float:
@@ -158,7 +155,7 @@ def _single_loads(staged: Staged, config: Config) -> float:
 
 def _transposing(problem: Problem, config: Config, wide: Staged) -> int:
     """`wgmma` transposes only 16-bit tiles. Any other that it reads from shared memory is first rewritten there."""
-    tall = config.tile_n if config.swap else config.tile_m
+    tall, _ = config.sides
     wgmma = problem.device.target == 90 and tall >= 64 and problem.arithmetic.math in _NEVER_TRANSPOSED
     return 3 if wgmma and not wide.read.along_k else 0
 

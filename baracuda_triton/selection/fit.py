@@ -51,7 +51,7 @@ def obstacle(problem: Problem, config: Config) -> str | None:
 
 
 def _pointer_obstacle(problem: Problem, config: Config) -> str | None:
-    tall, wide = (config.tile_n, config.tile_m) if config.swap else (config.tile_m, config.tile_n)
+    tall, wide = config.sides
     if not _powers_of_two(tall, wide, config.tile_k, config.warps) or config.pingpong or config.warps > 16:
         return "its tile and warps must be powers of two, and it has no ping-pong"
     if max(tall, wide) > 256 or tall * wide > 8192 * config.warps or config.tile_k > 512 * problem.a_kind.packing:
@@ -77,9 +77,7 @@ def _tma_obstacle(problem: Problem, config: Config) -> str | None:
     tall, wide = part_shape(config)
     if tall not in (64, 128) or not _powers_of_two(config.tile_k) or wide not in range(16, 257, 16):
         return "a warp group takes 64 or 128 lines by a multiple of 16 up to 256"
-    if (config.tile_n if config.swap else config.tile_m) % tall or not 32 <= config.tile_k * _size(
-        problem, config
-    ) <= 256:
+    if config.sides[0] % tall or not 32 <= config.tile_k * _size(problem, config) <= 256:
         return "the tile does not divide among the warp groups, or its depth is not 32 to 256 bytes"
     if tall * wide > (64 * 128 if config.warps != 8 else 64 * 192 if promotes(problem) else 128 * 192):
         return "the sums would not fit in registers"
@@ -139,17 +137,25 @@ def slice_depth(problem: Problem, config: Config) -> int:
 
 def part_shape(config: Config) -> tuple[int, int]:
     """The sums that one warp group of the TMA kernel holds."""
-    tall, wide = (config.tile_n, config.tile_m) if config.swap else (config.tile_m, config.tile_n)
+    tall, wide = config.sides
     return tall if config.pingpong else tall // (config.warps // 4), wide
 
 
 def store_piece(problem: Problem, config: Config) -> int:
     """How much of the wide side the TMA kernel stages for one store."""
-    final = config.split == 1 and not problem.split_f32
     tall, wide = part_shape(config)
     nbytes = 128 if tall * wide <= 128 * 128 else 64  # the largest tiles need the shared memory for their stages
-    wide //= 2 if problem.gated and final else 1
-    return min(wide & -wide, nbytes // (problem.d.dtype.itemsize if final else 4))
+    wide //= 2 if problem.gated and _stores_results(problem, config) else 1
+    return min(wide & -wide, nbytes // _stored_size(problem, config))
+
+
+def _stores_results(problem: Problem, config: Config) -> bool:
+    """Whether the TMA kernel writes D itself, and not sums for a later kernel."""
+    return config.split == 1 and not problem.split_f32
+
+
+def _stored_size(problem: Problem, config: Config) -> int:
+    return problem.d.dtype.itemsize if _stores_results(problem, config) else 4
 
 
 def tile_count(problem: Problem, config: Config) -> int:
@@ -182,7 +188,7 @@ def shared_memory(problem: Problem, config: Config) -> int:
     ring = config.stages * stage_bytes(problem, config) + _BOOKKEEPING_BYTES
     if config.kernel == "pointer":
         return ring
-    size = problem.d.dtype.itemsize if config.split == 1 and not problem.split_f32 else 4
+    size = _stored_size(problem, config)
     return ring + 2 * (config.warps // 4) * part_shape(config)[0] * store_piece(problem, config) * size
 
 

@@ -18,11 +18,12 @@ from ..selection.cost import Rates, load_of, price
 from ..selection.shipped_tables import family_of
 from ..verification import dense_problem
 from ..vocabulary.errors import NotSupportedError
-from ..vocabulary.kinds import BackendKind, ElementKind
+from ..vocabulary.kinds import ElementKind
 from .fitting import Sample, choose_tiles, fit_rates
 from .measure import compile_what_compiles, measure
 from .samples import sample_problems
 from .search_space import fallbacks, prior_rates, search_space
+from .tuner import require_gpu
 
 _HOPELESS = 1.8  # times the best estimate
 
@@ -30,8 +31,7 @@ _HOPELESS = 1.8  # times the best estimate
 def calibrate(path: str | os.PathLike[str], budget_s: float | None = None) -> None:
     """Measure the search space on random problems, fit the cost model to the times, and write the table."""
     device = device_for()
-    if device.backend is BackendKind.INTERPRETER:
-        raise NotSupportedError("calibrating needs a GPU, and this machine has none")
+    require_gpu(device)
     deadline = time.monotonic() + (budget_s or math.inf)
     contenders = {problem: contenders_for(problem) for problem in sample_problems(device)}
     compile_what_compiles([plan_with(problem, config) for problem, tiles in contenders.items() for config in tiles])

@@ -53,6 +53,12 @@ _TMA_THIN: list[Tile] = [
     (16, 64, 128, 4, 8, "swap"),
     (16, 128, 128, 8, 8, "swap"),
 ]
+_TMA_FEW: list[Tile] = [
+    (128, 256, 128, 8, 4, ""),
+    (128, 192, 128, 8, 4, ""),
+    (128, 128, 128, 8, 6, ""),
+    (64, 64, 128, 4, 6, ""),
+]
 _POINTER_LARGE: list[Tile] = [
     (128, 256, 128, 8, 3, ""),
     (256, 128, 64, 8, 4, ""),
@@ -145,16 +151,13 @@ _PEAKS = {
     "8-bit weights": (3e6, 16),
     "4-bit weights": (3e6, 16),
 }
-_FEW_TMA: list[list[Tile]] = [
-    [],
-    [(128, 256, 128, 8, 4, ""), (128, 192, 128, 8, 4, ""), (128, 128, 128, 8, 6, ""), (64, 64, 128, 4, 6, "")],
-]
 
 
 @functools.cache
 def search_space(arch: ArchSku) -> dict[str, list[Config]]:
     hopper = arch is ArchSku.SM90A
     tma = _TMA_LARGE + _TMA_MEDIUM + _TMA_THIN if hopper else []
+    few_tma = _TMA_FEW if hopper else []
     thin = _POINTER_MEDIUM + _POINTER_SMALL
     # On Hopper a large pointer tile only stands in where TMA cannot read the operands.
     pointer = (_POINTER_LARGE[3:4] if hopper else _POINTER_LARGE) + thin
@@ -165,10 +168,10 @@ def search_space(arch: ArchSku) -> dict[str, list[Config]]:
         "tf32": _configs("tma", tma, 32) + _configs("pointer", pointer[:-1] + _GEMV, 32),
         "fp8": _configs("tma", [tile for tile in tma if tile not in _TMA_LARGE], 8, 128)
         + _configs("pointer", promoted, 8, 128),
-        "int4": _configs("tma", _FEW_TMA[hopper], 8) + _configs("pointer", _POINTER_LARGE[2:3] + thin[:8], 4),
+        "int4": _configs("tma", few_tma, 8) + _configs("pointer", _POINTER_LARGE[2:3] + thin[:8], 4),
         "1-bit": _configs("pointer", _POINTER_LARGE[5:7] + thin[:8:2], 1),
         "f32": _configs("pointer", _F32 + _GEMV, 32),
-        "split f32": _configs("tma", _FEW_TMA[hopper][1:], 16)
+        "split f32": _configs("tma", few_tma[1:], 16)
         + [config._replace(pack=True) for config in _configs("pointer", _POINTER_LARGE[4:5] + thin[:1], 16)]
         + _configs("pointer", [_F32[5], *_F32[-3:], *_GEMV], 32),
         "f64": _configs("pointer", _F64 + _GEMV, 64),

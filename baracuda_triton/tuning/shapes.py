@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..problem import HOST, Device, Grouping, Problem, device_for
+from ..problem import HOST, PRECISIONS, Device, Grouping, Problem, device_for
 from ..problem.checks import check_supported
 from ..selection.user_tables import layout_of
 from ..verification import dense_problem
@@ -40,7 +40,7 @@ CHOICES: Mapping[str, tuple[str, ...]] = {
     "b_dtype": _OPERAND_TYPES,
     "out_dtype": tuple(_RESULT_TYPES),
     "bias_dtype": tuple(_RESULT_TYPES),
-    "precision": ("ieee", "tf32", "split"),
+    "precision": PRECISIONS,
     "layout": tuple(a + b + d for d in "rc" for a in "rc" for b in "cr"),
     "grouping": tuple(str(grouping) for grouping in Grouping if grouping is not Grouping.NONE),
     "activation": tuple(map(str, ActivationKind)),

@@ -4,10 +4,9 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..problem import Grouping, Problem
+from ..problem import GROUPED_SIZE, Grouping, Problem
 
 GroupSizes = Sequence[int] | Sequence[tuple[int, int, int]]
-_SPLIT_AXIS = {Grouping.ROWS: "m", Grouping.COLUMNS: "n", Grouping.DEPTH: "k", Grouping.TABLE: "m"}
 
 
 class Part(NamedTuple):
@@ -29,7 +28,7 @@ def parts_of(problem: Problem, sizes: GroupSizes | None) -> list[Part]:
     whole = Part(range(problem.batch), range(problem.m), range(problem.n), range(problem.k))
     if problem.grouping is Grouping.NONE:
         return [whole]
-    axis = _SPLIT_AXIS[problem.grouping]
+    axis = GROUPED_SIZE[problem.grouping]
     total = getattr(problem, axis)
     sizes = uneven_sizes(total, problem.batch) if sizes is None else sizes
     if len(sizes) != problem.batch:
@@ -46,4 +45,4 @@ def group_table(problem: Problem, parts: Sequence[Part]) -> list[int]:
     """What the kernel reads through its `groups` argument."""
     if problem.grouping is Grouping.TABLE:
         return [len(span) for part in parts for span in (part.m, part.n, part.k)]
-    return [getattr(part, _SPLIT_AXIS[problem.grouping]).stop for part in parts]
+    return [getattr(part, GROUPED_SIZE[problem.grouping]).stop for part in parts]

@@ -1,5 +1,7 @@
 """Status codes, and the exception that stands for each."""
 
+import contextlib
+from collections.abc import Iterator
 from enum import IntEnum
 
 
@@ -36,3 +38,11 @@ class WorkspaceError(BaracudaError, ValueError):
 
 class InternalError(BaracudaError):
     """Compiling, loading or launching a kernel failed."""
+
+
+@contextlib.contextmanager
+def naming_group(index: int) -> Iterator[None]:
+    try:
+        yield
+    except BaracudaError as error:
+        raise type(error)(f"group {index}: {error}") from None
