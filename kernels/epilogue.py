@@ -1,4 +1,4 @@
-"""From sums to results. Every kernel that writes D comes through `evaluate`."""
+"""From sums to results. Every kernel that writes D comes through `preactivate` and `activate`."""
 
 import triton
 import triton.language as tl
@@ -9,16 +9,23 @@ from .parameters import Epilogue, Matrix, Work
 
 
 @triton.jit
-def evaluate(
+def preactivate(
     sums: tl.tuple, epilogue: Epilogue, work: Work, i: tl.tensor, j: tl.tensor, spec: tl.constexpr
 ) -> tl.tuple:
-    """D's values and the preactivations, as stored. `sums` holds one tile, or a gate tile and an up tile."""
+    """What the activation is given. `sums` holds one tile, or a gate tile and an up tile."""
     inputs = (_affine(sums[0], epilogue, work, work.col, i, j, spec),)
+    if spec.gated:
+        inputs += (_affine(sums[1], epilogue, work, up_column(work), i, j, spec),)
+    return inputs
+
+
+@triton.jit
+def activate(inputs: tl.tuple, epilogue: Epilogue, work: Work, spec: tl.constexpr) -> tl.tuple:
+    """D's values and the preactivations, as stored."""
     result = inputs[0]
     if epilogue.activation is not None:
         result = epilogue.activation(result)
     if spec.gated:
-        inputs += (_affine(sums[1], epilogue, work, up_column(work), i, j, spec),)
         result *= inputs[1]
     preactivations = ()
     if epilogue.preactivation is not None:
@@ -28,19 +35,12 @@ def evaluate(
 
 
 @triton.jit
-def split_gated(sums: tl.tensor, spec: tl.constexpr) -> tl.tuple:
-    if spec.gated:
-        return halves(sums)
-    else:
-        return (sums,)
-
-
-@triton.jit
 def write_results(sums: tl.tensor, epilogue: Epilogue, work: Work, spec: tl.constexpr) -> None:
     """Evaluate a tile and store it through pointers."""
     i = tl.arange(0, spec.tile_m)[:, None]
     j = tl.arange(0, spec.tile_width)[None, :]
-    result, preactivations = evaluate(split_gated(sums, spec), epilogue, work, i, j, spec)
+    inputs = preactivate(halves(sums) if spec.gated else (sums,), epilogue, work, i, j, spec)
+    result, preactivations = activate(inputs, epilogue, work, spec)
     store_tile(epilogue.d, result, work, False, i, j)
     for half in tl.static_range(len(preactivations)):
         store_tile(epilogue.preactivation, preactivations[half], work, half, i, j)

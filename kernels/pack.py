@@ -5,7 +5,7 @@ import triton.language as tl
 
 from .addressing import pointers, select_matrix
 from .conversions import nibbles_to_bytes, round_to_tf32, widen
-from .dependent_launch import await_previous_kernel
+from .dependent_launch import admit_next_kernel, await_with
 from .parameters import S4, U4, Extent, Matrix
 from .schedule import first_cursor, locate
 
@@ -18,7 +18,8 @@ def pack(source: Matrix, target: Matrix, extent: Extent, plane_stride: tl.tensor
     With `plane_stride`, f32 values become three bf16 parts that far apart.
     """
     work, _ = locate(tl.program_id(0), first_cursor(), extent, None, spec)
-    await_previous_kernel(spec)
+    await_with(work, spec)
+    admit_next_kernel(spec)
     i = tl.arange(0, spec.tile_m)[:, None]
     j = tl.arange(0, spec.tile_n)[None, :]
     origin = pointers(select_matrix(source, work), work.row, work.col, i, j)

@@ -11,7 +11,7 @@ import triton.language as tl
 # What bytes hold, where Triton has no type for it; else 0. Triton's tuples cannot carry strings.
 E4M3, E5M2, S4, U4 = (tl.constexpr(code) for code in range(1, 5))
 FROM_TABLE = tl.constexpr(-1)  # in place of a stride
-RAGGED_ROWS = tl.constexpr(2**30)  # see `hopper.windows.coordinates`
+RAGGED_ROWS = tl.constexpr(2**30)  # see `hopper.windows`
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,10 @@ class Spec:
     tf32: bool = False
     promote: bool = False  # sum each step of K apart, then add it outside the tensor core
     native_fp8: bool = False
-    # For the pointer loop.
     a_coding: int = 0
     b_coding: int = 0
+    # For the pointer loop.
+    persistent: bool = False  # a block takes more than one tile
     round_tf32: bool = False
     unroll: int = 1
     even_k: bool = False  # K is whole steps, so loads need no mask along it
@@ -44,7 +45,10 @@ class Spec:
     pingpong: bool = False
     a_along_k: bool = True  # whether K is the contiguous dimension
     b_along_k: bool = True
+    ieee: bool = False  # f32 multiply-adds in place of `wgmma`
+    via_registers: bool = False  # the tall operand is widened or transposed on its way to `wgmma`
     piece: int = 0  # how much of the wide side is staged for one store
+    loop_pieces: bool = False  # unrolled, the activation would overflow the instruction cache
 
     @property
     def halves(self) -> int:
@@ -84,7 +88,8 @@ class Spec:
     @property
     def wide_box(self) -> int:
         """Lines of the wide operand in one box. Where they are contiguous, a box has at least 128 bytes of them."""
-        lines = self.tile_width if self.gated else self.used & -self.used
+        half = self.used // self.halves
+        lines = half & -half
         return lines if (self.a_along_k if self.swap else self.b_along_k) else max(lines, min(64, self.wide))
 
     @property
@@ -97,7 +102,7 @@ class Spec:
 
     @property
     def b_stage(self) -> list[int]:
-        return self._block(self.tall if self.swap else self.wide, self.b_along_k)
+        return self._block(self.tall if self.swap else self.wide, self.b_along_k, self.b_packing)
 
     @property
     def a_block(self) -> list[int]:
@@ -105,14 +110,14 @@ class Spec:
 
     @property
     def b_block(self) -> list[int]:
-        return self._block(self.tall if self.swap else self.wide_box, self.b_along_k)
+        return self._block(self.tall if self.swap else self.wide_box, self.b_along_k, self.b_packing)
 
     @property
     def d_block(self) -> list[int]:
         return [1, 1, self.piece, self.tall] if self.swap else [1, 1, self.tall, self.piece]
 
-    def _block(self, lines: int, along_k: bool) -> list[int]:
-        return [1, 1, lines, self.tile_k] if along_k else [1, 1, self.tile_k, lines]
+    def _block(self, lines: int, along_k: bool, packing: int = 1) -> list[int]:
+        return [1, 1, lines, self.tile_k // packing] if along_k else [1, 1, self.tile_k, lines]
 
 
 class Matrix(NamedTuple):
@@ -172,6 +177,21 @@ class Work(NamedTuple):
     cols: Any
     depth: Any
     live: Any  # false past the last group, where D is zero
+
+
+class HeadStart(NamedTuple):
+    """How a kernel overlaps its neighbours in the stream."""
+
+    spans: Any  # to prefetch: each an address, a number of bytes, and one block's share of them
+    lead: Any  # the TMA kernel lets the next one in when it has this many steps left to load
+
+
+class Table(NamedTuple):
+    """Separate matrices, for the TMA kernel."""
+
+    origin: Any  # the address that their descriptors count from
+    a: Any
+    b: Any
 
 
 class Pipeline(NamedTuple):

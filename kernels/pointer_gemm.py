@@ -5,27 +5,32 @@ import triton.language as tl
 
 from .addressing import pointers, select_matrix
 from .conversions import clamp_to_int32
-from .dependent_launch import await_previous_kernel
+from .dependent_launch import admit_next_kernel, await_previous_kernel, await_with, prefetch
 from .epilogue import write_results
-from .parameters import Epilogue, Extent, Matrix
+from .parameters import Epilogue, Extent, HeadStart, Matrix
 from .pointer_loop import sum_products, tile_columns
 from .schedule import LANES, count_tiles, first_cursor, locate
 
 
 @triton.jit
-def pointer_gemm(a: Matrix, b: Matrix, scales: Matrix, extent: Extent, epilogue: Epilogue, spec: tl.constexpr) -> None:
-    """One tile a block; or, for groups, whose sizes only the device knows, as many as fall to it."""
+def pointer_gemm(
+    a: Matrix, b: Matrix, scales: Matrix, extent: Extent, epilogue: Epilogue, head_start: HeadStart, spec: tl.constexpr
+) -> None:
+    """One tile a block or, if persistent, as many as fall to it."""
+    prefetch(head_start)
     lanes = tl.arange(0, LANES)
     cursor = first_cursor()
-    if spec.grouping == "none":
-        work, cursor = locate(tl.program_id(0), cursor, extent, lanes, spec)
+    if spec.persistent:
         await_previous_kernel(spec)
-        write_results(sum_products(a, b, scales, extent, work, spec), epilogue, work, spec)
-    else:
-        await_previous_kernel(spec)
+        admit_next_kernel(spec)
         for tile in tl.range(tl.program_id(0), count_tiles(extent, lanes, spec), tl.num_programs(0)):
             work, cursor = locate(tile, cursor, extent, lanes, spec)
             write_results(sum_products(a, b, scales, extent, work, spec), epilogue, work, spec)
+    else:
+        work, cursor = locate(tl.program_id(0), cursor, extent, lanes, spec)
+        await_with(work, spec)
+        admit_next_kernel(spec)
+        write_results(sum_products(a, b, scales, extent, work, spec), epilogue, work, spec)
 
 
 @triton.jit
@@ -38,7 +43,8 @@ def finish_sums(
     that bf16 parts cannot carry.
     """
     work, _ = locate(tl.program_id(0), first_cursor(), extent, None, spec)
-    await_previous_kernel(spec)
+    await_with(work, spec)
+    admit_next_kernel(spec)
     i = tl.arange(0, spec.tile_m)[:, None]
     j, j_inside = tile_columns(work, spec)
     source = pointers(select_matrix(partials, work), work.row, work.col, i, j[None, :])

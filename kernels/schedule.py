@@ -41,9 +41,8 @@ def locate(tile: tl.tensor, cursor: tl.tuple, extent: Extent, lanes: tl.tensor, 
     live = True
     if spec.grouping == "none" or spec.grouping == "depth":
         per_batch = _tiles_in(extent.m, extent.n, spec)
-        outer = tile // per_batch // extent.batch
-        batch = tile // per_batch % extent.batch
-        index = tile % per_batch
+        matrix, index = _divide(tile, per_batch)
+        outer, batch = _divide(matrix, extent.batch)
     else:
         batch, index, cursor = _find_group(tile, cursor, extent, lanes, spec)
     row, col, k, rows, cols, depth = _bounds(batch, extent, spec)
@@ -73,10 +72,18 @@ def _place(index: tl.tensor, rows: tl.tensor, cols: tl.tensor, spec: tl.constexp
     tiles_down = ceil_div(rows, spec.tile_m)
     band = tl.minimum(tiles_down, BAND // spec.tile_m)
     per_band = band * ceil_div(cols, spec.tile_width)
-    top = index // per_band * band
-    height = tl.minimum(tiles_down - top, band)
-    index %= per_band
-    return (top + index % height) * spec.tile_m, index // height * spec.tile_width
+    bands, index = _divide(index, per_band)
+    across, down = _divide(index, tl.minimum(tiles_down - bands * band, band))
+    return (bands * band + down) * spec.tile_m, across * spec.tile_width
+
+
+@triton.jit
+def _divide(count: tl.tensor, size: tl.tensor) -> tl.tuple:
+    """Quotient and remainder. A division takes over a hundred cycles, and most of these give 0."""
+    quotient = tl.cast(0, tl.int32)
+    if count >= size:
+        quotient = (tl.cast(count, tl.uint32) // size.to(tl.uint32)).to(tl.int32)
+    return quotient, count - quotient * size
 
 
 @triton.jit
@@ -86,7 +93,7 @@ def _find_group(tile: tl.tensor, cursor: tl.tuple, extent: Extent, lanes: tl.ten
     total = tl.sum(counts)
     while tile >= before + total:
         before += total
-        first += LANES
+        first += lanes.shape[0]
         counts = _group_tiles(first + lanes, extent, spec)
         total = tl.sum(counts)
     passed = before + tl.cumsum(counts, 0) <= tile

@@ -122,6 +122,7 @@ class Kernel:
     instruction: Instruction | None = None  # what the bytes of an 8-bit product really hold
     width: int | None = None  # the columns that `wgmma` is narrowed to
     max_registers: int | None = None
+    streaming_stores: bool = False  # what TMA stores is the first to leave L2
 
     @functools.cached_property
     def runtime_arguments(self) -> list[Any]:

@@ -11,6 +11,7 @@ from .arguments import Instruction, Kernel
 
 Replacement = str | Callable[[re.Match[str]], str]
 
+_EVICT_FIRST = "0x12F0000000000000"
 _FP8 = ".f32.e4m3.e4m3"
 _S8 = "mma.sync.aligned.m16n8k32.row.col.satfinite.s32.s8.s8.s32"
 _BITS = "mma.sync.aligned.m16n8k256.row.col.s32.b1.b1.s32"
@@ -38,6 +39,8 @@ def rewrite(ptx: str, kernel: Kernel) -> str:
         ptx = _replace_all(ptx, *_integer_rule(ptx, kernel.instruction, kernel.gpu))
     if kernel.width:
         ptx = _replace_all(ptx, r"(wgmma\S*m64n)\d+(\S*)\s*\{([^}]*)\}", functools.partial(_narrowed, kernel.width))
+    if kernel.streaming_stores:
+        ptx = re.sub(r"(cp\.async\.bulk\.tensor\S*\.bulk_group)([^;]*);", rf"\1.L2::cache_hint\2, {_EVICT_FIRST};", ptx)
     return ptx
 
 

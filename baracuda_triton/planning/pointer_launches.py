@@ -4,32 +4,36 @@ import math
 from dataclasses import replace
 
 from ..kernels.parameters import Extent, Spec
-from ..launch.arguments import DeviceFunction, Integer, Launch, Place
+from ..launch.arguments import DeviceFunction, Integer, Launch
 from ..problem import Grouping, Problem
 from ..problem.sides import Side, ceil_div
 from ..selection import fit
 from ..selection.staging import reads_vectors
 from ..vocabulary.kinds import ElementKind
-from .operands import Located, matrix_argument
-from .product import INSTRUCTIONS, Product, base_spec, extent_of, in_slices, input_matrices, launch_of
+from .head_start import head_start
+from .operands import matrix_argument
+from .product import INSTRUCTIONS, Product, base_spec, extent_of, group_scales, in_slices, input_matrices, launch_of
 from .results import Results, final_results
 
 _GEMM = DeviceFunction("pointer_gemm", "pointer_gemm")
 _FINISH = DeviceFunction("pointer_gemm", "finish_sums")
-_MOST_BLOCKS_PER_SM = 32  # for groups, whose sizes every block reads
+_MOST_BLOCKS_PER_SM = 31  # of a persistent kernel; with more, Hopper would not start the next kernel early
 
 
 def pointer_launch(product: Product) -> Launch:
     problem, config, kind = product.problem, product.config, product.a.side.kind
     device = problem.device
-    scales = None
-    if problem.scale_group and problem.scale_b:
-        scales = matrix_argument(Located(problem.scale_b, Place("scale_b")))
-    arguments = (*input_matrices(product), scales, _extent(product), product.results.epilogue())
     blocks = fit.tile_count(problem, config)
-    if problem.grouping is not Grouping.NONE:
+    if fit.is_persistent(problem, config):
         least = device.sm_count if problem.grouping is Grouping.TABLE else 1  # a table's sizes are only hints
         blocks = min(max(blocks, least), _MOST_BLOCKS_PER_SM * device.sm_count)
+    arguments = (
+        *input_matrices(product),
+        group_scales(problem),
+        _extent(product),
+        product.results.epilogue(),
+        head_start(product, blocks),
+    )
     # `wgmma` has no 4-bit form, and Triton feeds it widened weights through narrow loads.
     without_wgmma = kind.packing > 1 or (problem.weight_only and config.tile_m <= 32)
     return launch_of(
@@ -92,6 +96,7 @@ def _spec(product: Product) -> Spec:
         base_spec(problem, config.tile_m, config.tile_n, product.results),
         tile_k=step // a.kind.packing,
         overlap_edges=whole_tiles and problem.grouping is Grouping.NONE and "c" not in product.results.operands,
+        persistent=fit.is_persistent(problem, config),
         unroll=fit.unroll(problem, config),
         stages=config.stages,
         swap=config.swap,

@@ -72,6 +72,13 @@ def in_slices(extent: Extent, product: Product) -> Extent:
     return extent._replace(outer=Integer(product.config.split), k_slice=size_argument(length, 32))
 
 
+def group_scales(problem: Problem) -> Matrix | None:
+    """The scales that the main loop applies: a row for each group of K."""
+    return (
+        matrix_argument(Located(problem.scale_b, Place("scale_b"))) if problem.scale_group and problem.scale_b else None
+    )
+
+
 def input_matrices(product: Product) -> tuple[Matrix, Matrix]:
     problem, a, b = product.problem, product.a, product.b
     in_table = problem.grouping is Grouping.TABLE

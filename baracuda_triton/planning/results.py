@@ -28,6 +28,11 @@ class Results:
         return self.problem.width if self.gated else self.problem.n
 
     @property
+    def nbytes(self) -> int:
+        problem, d = self.problem, self.operands["d"].operand
+        return problem.outer * (problem.batch if d.batch_stride else 1) * problem.m * self.width * d.dtype.itemsize
+
+    @property
     def units(self) -> tuple[int, int]:
         """What the rows and the columns must be a multiple of, for whole vectors to be stored."""
         operand = self.operands["d"].operand
@@ -54,12 +59,14 @@ class Results:
 
         def describe(name: str, half: int) -> Descriptor | None:
             operand, place, in_table = self.operands[name]
-            if in_table or self._store_vector(name) == 1 or (ragged and operand.batch_stride):
+            if self._store_vector(name) == 1 or (ragged and operand.batch_stride):
                 return None
             size = operand.dtype.itemsize
             if size == 1 and operand.dtype.is_floating_point:
                 operand = operand._replace(dtype=torch.uint8)  # the epilogue writes fp8 as bytes
-            return descriptor_argument(Located(operand, place.shifted(half * self.width * size)), shape, block, ragged)
+            return descriptor_argument(
+                Located(operand, place.shifted(half * self.width * size), in_table), shape, block, ragged
+            )
 
         halves = range(1 + self.gated) if "preactivation" in self.operands else ()
         return describe("d", 0), *(describe("preactivation", half) for half in halves)

@@ -4,20 +4,34 @@ from dataclasses import replace
 
 import torch
 
-from ..launch.arguments import Descriptor, DeviceFunction, Launch, Place
+from ..kernels.parameters import Table
+from ..launch.arguments import Descriptor, DeviceFunction, Launch, Place, Pointer
 from ..problem import Grouping, Problem
 from ..problem.sides import transposed
 from ..selection import fit
 from ..vocabulary.kinds import ElementKind
+from .head_start import head_start
 from .operands import Located, descriptor_argument
-from .product import INSTRUCTIONS, Input, Product, base_spec, extent_of, in_slices, input_matrices, launch_of
+from .product import (
+    INSTRUCTIONS,
+    Input,
+    Product,
+    base_spec,
+    extent_of,
+    group_scales,
+    in_slices,
+    input_matrices,
+    launch_of,
+)
 
 _GEMM = DeviceFunction("hopper.tma_gemm", "tma_gemm")
+_STREAMED_RESULTS = 100_000_000  # twice L2: they cannot stay there, and would only push the operands out
 _REGISTERS = {1: 128, 2: 168}  # for each thread at the start, by consumers; one leaves room for a second block
 
 
 def tma_launch(product: Product) -> Launch:
     problem, config, a, b, results, promote = product
+    a_matrix, b_matrix = input_matrices(product)
     spec = replace(
         base_spec(problem, config.tile_m, config.tile_n, results),
         tile_k=config.tile_k,
@@ -28,29 +42,34 @@ def tma_launch(product: Product) -> Launch:
         pingpong=config.pingpong,
         a_along_k=a.side.along_k,
         b_along_k=b.side.along_k,
+        ieee=a.side.kind is ElementKind.F32_STRICT,
+        via_registers=fit.via_registers(problem, config),
+        b_coding=b_matrix.coding if problem.weight_only else 0,
         overlap_edges="c" not in results.operands,
         piece=fit.store_piece(problem, config),
+        loop_pieces=fit.loops_pieces(problem, config),
     )
     in_table = problem.grouping is Grouping.TABLE
-    sm_count = problem.device.sm_count
+    blocks = fit.tma_blocks_per_sm(problem, config) * problem.device.sm_count
+    if not in_table:  # whose sizes are only hints
+        blocks = min(blocks, fit.tile_count(problem, config))
     launch = launch_of(
         problem.device,
         _GEMM,
         (
-            *(
-                input_matrices(product)
-                if in_table
-                else (_source(problem, a, spec.a_block), _source(problem, b, spec.b_block))
-            ),
+            _source(problem, a, spec.a_block),
+            _source(problem, b, spec.b_block),
+            Table(Pointer(Place("workspace"), torch.uint8, True), a_matrix, b_matrix) if in_table else None,
+            group_scales(problem),
             in_slices(extent_of(problem, results, a.side.depth), product),
             results.epilogue(staged=True),
             results.descriptors(spec.d_block, config.split),
+            head_start(product, blocks),
         ),
         spec,
-        sm_count
-        if in_table
-        else min(fit.tile_count(problem, config), fit.tma_blocks_per_sm(problem, config) * sm_count),
+        blocks,
         warps=4,
+        streaming_stores=results.nbytes > _STREAMED_RESULTS,
         instruction=None if a.side.kind.dtype.is_floating_point else INSTRUCTIONS.get(a.side.kind, "s8"),
         width=spec.used if spec.used < spec.wide else None,
         max_registers=_REGISTERS[spec.consumers],
@@ -63,10 +82,15 @@ def _source(problem: Problem, source: Input, block: list[int]) -> Descriptor:
     operand, shape = side.operand, (side.lines, side.depth)
     if not side.along_k:
         operand, shape = transposed(operand), shape[::-1]
-    if not operand.dtype.is_floating_point:
+    if problem.weight_only and operand.dtype.itemsize == 1:
+        operand = operand._replace(dtype=torch.int8 if side.kind is ElementKind.S8 else torch.uint8)
+    elif not operand.dtype.is_floating_point:
         operand = operand._replace(dtype=torch.float8_e4m3fn)  # until the instruction is replaced
     batches = (problem.outer, problem.batch)
     descriptor = descriptor_argument(
-        Located(operand, source.place), (*batches, *shape), block, problem.grouping is Grouping.DEPTH
+        Located(operand, source.place, problem.grouping is Grouping.TABLE),
+        (*batches, *shape),
+        block,
+        problem.grouping is Grouping.DEPTH,
     )
     return replace(descriptor, round_tf32=side.kind is ElementKind.F32)

@@ -10,10 +10,11 @@ from . import fit
 from .config import Config
 from .staging import Staged
 
+PREFETCHED_WHOLE = 6_500_000  # bytes of A and B that Hopper brings into L2 before a kernel begins
 _COPY_START_US, _COPY_US_PER_MB = 1.5, 0.4
 _SUM_START_US, _SUM_US_PER_MB, _SUM_US_PER_SLICE = 1.7, 0.45, 0.07
+_THROUGH_REGISTERS = 0.1  # as a misfit
 _SEARCH_US = 0.7  # to find a tile's group
-_DESCRIBE_US = 1.2  # to make a tile's descriptors on the device
 _ACTIVATION_WEIGHT = {None: 0.0, ActivationKind.RELU: 0.1}  # against one that takes an exponential
 _NEVER_TRANSPOSED = (MathPrecision.TF32, MathPrecision.INT8, MathPrecision.FP8)
 _LINE = 128
@@ -88,8 +89,6 @@ def load_of(problem: Problem, config: Config) -> Load:
         extra_us += _SUM_START_US + _SUM_US_PER_MB * partials / 1e6 + _SUM_US_PER_SLICE * config.split
     if problem.grouping is not Grouping.NONE:
         extra_us += _SEARCH_US * (rounds if config.kernel == "pointer" else 1)
-    if problem.grouping is Grouping.TABLE and config.kernel == "tma":
-        extra_us += _DESCRIBE_US * per_sm
     results = (
         m
         * n
@@ -107,7 +106,9 @@ def load_of(problem: Problem, config: Config) -> Load:
         slowdown=1 + narrow_loads + _transposing(problem, config, a if config.swap else b),
         outside=1 - inside,
         misfit=sum(share for side, share in shares if side.vectorised and not side.fast)
-        + _surplus(a, b, config) / lines,
+        + _surplus(a, b, config) / lines
+        + _THROUGH_REGISTERS
+        * (config.kernel == "tma" and not problem.weight_only and fit.via_registers(problem, config)),
         epilogue=_epilogue_weight(problem, config) if config.split == 1 else 0,
         megabytes=(_read_bytes(a, config.tile_m) + _read_bytes(b, config.tile_n) + written) / 1e6,
         reread=max(0, fetched - a.read.nbytes - b.read.nbytes) / 1e6,
@@ -189,4 +190,4 @@ def _epilogue_weight(problem: Problem, config: Config) -> float:
         # Stores of single elements, which suffer where a staged piece has short rows.
         run = fit.store_piece(problem, config) if config.kernel == "tma" and not config.swap else 64
         return weight + 1.5 * max(1, 64 / run) ** 2
-    return weight + (0.5 if problem.grouping is Grouping.TABLE and config.kernel == "tma" else 0)
+    return weight

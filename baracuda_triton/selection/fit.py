@@ -3,15 +3,16 @@
 from ..problem import Grouping, Problem
 from ..problem.checks import SIZE_LIMIT
 from ..problem.sides import ceil_div, round_up
-from ..vocabulary.kinds import ArchSku, ElementKind, MathPrecision
+from ..vocabulary.kinds import ActivationKind, ArchSku, ElementKind, MathPrecision
 from .config import Config
 from .staging import REGION_ALIGNMENT, Staged, stage_operands
 
-TABLE_SCRATCH_PER_BLOCK = 256  # two TMA descriptors
+TABLE_SCRATCH_PER_BLOCK = 512  # four TMA descriptors
 _TMA_MATH = {
     MathPrecision.F16,
     MathPrecision.BF16,
     MathPrecision.TF32,
+    MathPrecision.F32,
     MathPrecision.F32_SPLIT,
     MathPrecision.INT8,
     MathPrecision.INT4,
@@ -70,19 +71,26 @@ def _pointer_obstacle(problem: Problem, config: Config) -> str | None:
 
 
 def _tma_obstacle(problem: Problem, config: Config) -> str | None:
-    if problem.device.arch is not ArchSku.SM90A or problem.arithmetic.math not in _TMA_MATH or problem.weight_only:
-        return "it needs Hopper, and operands of one size that `wgmma` takes"
+    if problem.device.arch is not ArchSku.SM90A or problem.arithmetic.math not in _TMA_MATH:
+        return "it needs Hopper, and is not for f64 or 1-bit operands"
+    if problem.weight_only and not (config.swap and problem.scale_group in (0, config.tile_k) and config.tile_k >= 32):
+        return "weights must be the tall side, with at least 32 values and at most one scale in a step"
     if config.warps not in ((8,) if config.pingpong else (4, 8)) or config.stages < 2:
         return "it has one or two groups of four warps (two in ping-pong), and two stages or more"
     tall, wide = part_shape(config)
-    if tall not in (64, 128) or not _powers_of_two(config.tile_k) or wide not in range(16, 257, 16):
-        return "a warp group takes 64 or 128 lines by a multiple of 16 up to 256"
+    if problem.arithmetic.math is MathPrecision.F32:
+        if config.swap or not _powers_of_two(tall, wide) or min(tall, wide // 2, config.tile_k) < 16:
+            return "without tensor cores a warp group takes powers of two from 16 x 32 x 16, and does not swap"
+    elif tall not in (64, 128) or wide % 16:
+        return "a warp group takes 64 or 128 lines by a multiple of 16"
+    if max(tall, wide) > 256 or not _powers_of_two(config.tile_k):
+        return "its sides are at most 256, and its depth is a power of two"
     if config.sides[0] % tall or not 32 <= config.tile_k * _size(problem, config) <= 256:
         return "the tile does not divide among the warp groups, or its depth is not 32 to 256 bytes"
     if tall * wide > (64 * 128 if config.warps != 8 else 64 * 192 if promotes(problem) else 128 * 192):
         return "the sums would not fit in registers"
-    if problem.gated and (config.swap or wide not in (128, 256)):
-        return "gate and up must lie in one thread's registers"
+    if problem.gated and (config.swap or wide % (32 if staged_for(problem, config)[1].read.along_k else 128)):
+        return "gate and up must lie in one thread's registers, and each be whole boxes of B"
     if problem.preactivation and problem.preactivation.dtype != problem.d.dtype:
         return "both results must have one type"
     if max(problem.m, problem.n, problem.k) >= SIZE_LIMIT // 2:
@@ -108,6 +116,18 @@ def in_parts(problem: Problem, config: Config) -> bool:
 
 def promotes(problem: Problem) -> bool:
     return problem.arithmetic.math in (MathPrecision.FP8, MathPrecision.F32_SPLIT) or problem.scale_group > 0
+
+
+def via_registers(problem: Problem, config: Config) -> bool:
+    """Whether the TMA kernel widens or transposes B in registers."""
+    b = staged_for(problem, config)[1].read
+    return problem.weight_only or (b.kind is ElementKind.F32 and not b.along_k)
+
+
+def is_persistent(problem: Problem, config: Config) -> bool:
+    """Whether a block takes many tiles. Only the device knows how many groups have, and tiny ones start too slowly."""
+    tiny = config.tile_m * config.tile_n <= 256 and config.tile_k <= 32 and config.warps == 1
+    return config.kernel == "tma" or problem.grouping is not Grouping.NONE or tiny
 
 
 def exact_depth(problem: Problem) -> int:
@@ -146,7 +166,13 @@ def store_piece(problem: Problem, config: Config) -> int:
     tall, wide = part_shape(config)
     nbytes = 128 if tall * wide <= 128 * 128 else 64  # the largest tiles need the shared memory for their stages
     wide //= 2 if problem.gated and _stores_results(problem, config) else 1
-    return min(wide & -wide, nbytes // _stored_size(problem, config))
+    longest = 64 if loops_pieces(problem, config) else 128
+    return min(wide & -wide, nbytes // _stored_size(problem, config), longest)
+
+
+def loops_pieces(problem: Problem, config: Config) -> bool:
+    """Whether the TMA kernel's epilogue is too long to unroll."""
+    return _stores_results(problem, config) and problem.activation is ActivationKind.GELU
 
 
 def _stores_results(problem: Problem, config: Config) -> bool:
@@ -206,5 +232,7 @@ def partial_bytes(problem: Problem, config: Config) -> int:
 
 def workspace_bytes(problem: Problem, config: Config) -> int:
     if config.kernel == "tma" and problem.grouping is Grouping.TABLE:
-        return TABLE_SCRATCH_PER_BLOCK * (problem.device.sm_count + 1)  # with room to align them
+        return TABLE_SCRATCH_PER_BLOCK * (
+            tma_blocks_per_sm(problem, config) * problem.device.sm_count + 1
+        )  # with room to align them
     return sum(operand.nbytes for operand in staged_for(problem, config)) + partial_bytes(problem, config)

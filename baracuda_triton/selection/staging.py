@@ -32,12 +32,15 @@ def _stage(problem: Problem, kernel: str, pack: bool, wide: str | None) -> tuple
     staged = []
     for name, side in zip("ab", sides_of(problem), strict=True):
         along_k = _best_direction(problem, name, side, name == wide)
-        fast = _tma_reads(problem, name, side) if kernel == "tma" else _pointers_read_fast(problem, name, side, along_k)
+        if kernel == "tma":
+            fast = _tma_reads(problem, name, side, in_registers=name == "b" and wide == "a" and not pack)
+        else:
+            fast = _pointers_read_fast(problem, name, side, along_k)
         # Weights are read once, so a copy of them never pays.
         if fast or (kernel == "pointer" and (not pack or (name == "b" and problem.weight_only))):
             staged.append(Staged(side, side, 0, reads_vectors(problem, name, side), fast))
             continue
-        if problem.grouping is Grouping.TABLE or not problem.k:
+        if problem.grouping is Grouping.TABLE or not problem.k or (name == "b" and problem.weight_only):
             return None
         copy = _packed(problem, side, along_k, kernel)
         if kernel == "tma" and not problem.split_f32 and not _tma_reads(problem, name, copy.read):
@@ -68,10 +71,14 @@ def reads_vectors(problem: Problem, name: str, side: Side) -> bool:
     )
 
 
-def _tma_reads(problem: Problem, name: str, side: Side) -> bool:
+def _tma_reads(problem: Problem, name: str, side: Side, in_registers: bool = False) -> bool:
     operand = side.operand
     strides = (operand.row_stride, operand.col_stride, operand.batch_stride, operand.outer_stride)
-    if problem.split_f32 or side.kind.packing > 1 or not reads_vectors(problem, name, side):
+    if (
+        problem.split_f32
+        or (side.kind.packing > 1 and not problem.weight_only)
+        or not reads_vectors(problem, name, side)
+    ):
         return False
     if 0 in strides[:2] or max(strides) * operand.dtype.itemsize >= _LARGEST_TMA_STRIDE:
         return False
@@ -79,7 +86,9 @@ def _tma_reads(problem: Problem, name: str, side: Side) -> bool:
         return side.along_k and operand.dtype.itemsize == 2
     if problem.grouping is Grouping.DEPTH and (operand.batch_stride or operand.outer_stride):
         return False
-    return side.along_k or operand.dtype.itemsize == 2  # `wgmma` transposes only 16-bit tiles
+    # `wgmma` transposes only 16-bit tiles. Registers can do it for f32, while bytes would take too many loads.
+    through_registers = side.kind is ElementKind.F32_STRICT or (side.kind is ElementKind.F32 and in_registers)
+    return side.along_k or operand.dtype.itemsize == 2 or through_registers
 
 
 def _pointers_read_fast(problem: Problem, name: str, side: Side, along_k: bool) -> bool:

@@ -16,23 +16,23 @@ _MOST_ELEMENTS = 150_000_000
 # For each family: operands, number of problems, largest m * n * k, and the options that its problems take in turn.
 _GELU = {"bias": torch.float32, "activation": "gelu"}
 _FAMILIES: list[tuple[Kind, Kind, int, float, list[dict[str, Any]]]] = [
-    (Kind.BF16, Kind.BF16, 200, 1e11, [{}, {}, _GELU, {}, {"layout": "rrr"}, {}, {"grouping": Grouping.ROWS}]),
+    (Kind.BF16, Kind.BF16, 420, 1e11, [{}, {}, _GELU, {}, {"layout": "rrr"}, {}, {"grouping": Grouping.ROWS}]),
     (
         Kind.S8,
         Kind.S8,
-        80,
+        120,
         2e11,
         [{"out_dtype": torch.int8}, {"out_dtype": torch.int8}, _GELU | {"out_dtype": torch.int8}],
     ),
-    (Kind.F32, Kind.F32, 60, 5e10, [{}]),
+    (Kind.F32, Kind.F32, 90, 5e10, [{}, {}, {"layout": "rrr"}]),
     (Kind.FP8_E4M3, Kind.FP8_E4M3, 50, 1e11, [{"scales": True}]),
-    (Kind.F32_STRICT, Kind.F32_STRICT, 60, 1e10, [{}, {"layout": "rrr"}]),
+    (Kind.F32_STRICT, Kind.F32_STRICT, 80, 1e10, [{}, {"layout": "rrr"}]),
     (Kind.F32_STRICT, Kind.F32_STRICT, 25, 2e10, [{"split_f32": True}]),
     (Kind.F64, Kind.F64, 50, 1e10, [{}]),
     (Kind.S4, Kind.S4, 25, 1e11, [{}]),
     (Kind.BIN, Kind.BIN, 20, 2e11, [{}]),
-    (Kind.BF16, Kind.S8, 40, 3e10, [{"scales": True}]),
-    (Kind.BF16, Kind.S4, 40, 3e10, [{"scale_group": 128}]),
+    (Kind.BF16, Kind.S8, 60, 3e10, [{"scales": True}]),
+    (Kind.BF16, Kind.S4, 60, 3e10, [{"scale_group": 128}, {"scale_group": 128}, {"scale_group": 64}]),
 ]
 # Likewise, with the round sizes of whole training batches.
 _ROUND_FAMILIES: list[tuple[Kind, Kind, int, float, list[dict[str, Any]]]] = [
@@ -44,7 +44,7 @@ _ROUND_FAMILIES: list[tuple[Kind, Kind, int, float, list[dict[str, Any]]]] = [
         3e11,
         [{"out_dtype": torch.int8}, {"out_dtype": torch.int8}, _GELU | {"out_dtype": torch.int8}],
     ),
-    (Kind.F32, Kind.F32, 16, 1e11, [{}]),
+    (Kind.F32, Kind.F32, 20, 1e11, [{}, {"layout": "rrr"}]),
     (Kind.FP8_E4M3, Kind.FP8_E4M3, 12, 2e11, [{"scales": True}]),
     (Kind.F32_STRICT, Kind.F32_STRICT, 8, 4e10, [{}, {"layout": "rrr"}]),
     (Kind.F64, Kind.F64, 6, 4e10, [{}]),
@@ -77,7 +77,7 @@ def _shapes(generator: random.Random, grouped: bool, weights: bool, unit: int) -
         if grouped:
             yield size(4, 256), size(128, 16384), size(128, 4096, 64), size(256, 4096, 64)
         elif weights:
-            yield 1, size(1, 32) if kind < 0.6 else size(32, 4096), size(1024, 32768, 128), size(1024, 16384, 256)
+            yield 1, size(1, 32) if kind < 0.5 else size(32, 4096), size(1024, 32768, 128), size(1024, 16384, 256)
         elif kind < 0.06:
             yield size(1024, 65536), size(8, 64, 8), size(16, 64, 16), size(16, 64, unit)
         elif kind < 0.2:

@@ -19,13 +19,15 @@ _TMA_LARGE: list[Tile] = [
     (64, 192, 128, 8, 4, "pingpong"),
     (128, 192, 128, 8, 4, "pingpong"),
     (256, 192, 128, 8, 3, ""),
-    (128, 128, 128, 8, 5, "pingpong"),
+    (160, 256, 128, 8, 3, "swap"),
+    (128, 128, 128, 8, 6, "pingpong"),
     (64, 256, 128, 8, 4, "pingpong"),
 ]
 # These hold at most 64 sums a thread, which leaves room to promote them.
 _TMA_MEDIUM: list[Tile] = [
     (128, 192, 128, 8, 4, ""),
     (192, 128, 128, 8, 4, "swap"),
+    (176, 128, 128, 8, 4, "swap"),
     (128, 160, 128, 8, 4, ""),
     (160, 128, 128, 8, 4, "swap"),
     (128, 96, 128, 8, 6, ""),
@@ -35,7 +37,6 @@ _TMA_MEDIUM: list[Tile] = [
     (64, 128, 256, 8, 4, "swap"),
     (48, 128, 256, 8, 4, "swap"),
     (64, 96, 128, 4, 4, ""),
-    (128, 128, 64, 8, 8, ""),
     (128, 128, 128, 8, 6, ""),
     (64, 128, 128, 8, 8, "pingpong"),
     (128, 64, 128, 8, 8, ""),
@@ -50,7 +51,7 @@ _TMA_THIN: list[Tile] = [
     (32, 128, 256, 8, 5, "swap"),
     (32, 64, 256, 4, 4, "swap"),
     (16, 64, 256, 4, 5, "swap"),
-    (16, 64, 128, 4, 8, "swap"),
+    (16, 64, 256, 4, 10, "swap"),
     (16, 128, 128, 8, 8, "swap"),
 ]
 _TMA_FEW: list[Tile] = [
@@ -58,6 +59,30 @@ _TMA_FEW: list[Tile] = [
     (128, 192, 128, 8, 4, ""),
     (128, 128, 128, 8, 6, ""),
     (64, 64, 128, 4, 6, ""),
+]
+_TMA_F32: list[Tile] = [
+    (256, 64, 64, 8, 6, ""),
+    (128, 64, 64, 4, 4, ""),
+    (64, 128, 64, 4, 4, ""),
+    (128, 64, 64, 8, 6, ""),
+    (64, 64, 64, 4, 6, ""),
+    (64, 32, 128, 4, 4, ""),
+    (32, 64, 128, 4, 4, ""),
+    (32, 32, 128, 4, 6, ""),
+    (16, 64, 128, 4, 6, ""),
+    (16, 128, 128, 4, 4, ""),
+]
+_TMA_WEIGHTS: list[Tile] = [  # bytes of the activations
+    (256, 128, 128, 8, 5, "swap"),
+    (192, 128, 128, 8, 5, "swap"),
+    (128, 128, 128, 8, 8, "swap"),
+    (128, 128, 256, 8, 4, "swap"),
+    (96, 128, 256, 8, 4, "swap"),
+    (64, 128, 256, 8, 6, "swap"),
+    (64, 64, 256, 4, 4, "swap"),
+    (48, 64, 256, 4, 4, "swap"),
+    (32, 64, 256, 4, 6, "swap"),
+    (16, 64, 256, 4, 8, "swap"),
 ]
 _POINTER_LARGE: list[Tile] = [
     (128, 256, 128, 8, 3, ""),
@@ -162,6 +187,7 @@ def search_space(arch: ArchSku) -> dict[str, list[Config]]:
     # On Hopper a large pointer tile only stands in where TMA cannot read the operands.
     pointer = (_POINTER_LARGE[3:4] if hopper else _POINTER_LARGE) + thin
     promoted = _POINTER_LARGE[4:7] + thin
+    weights = _configs("tma", _TMA_WEIGHTS if hopper else [], 16) + _configs("pointer", _WEIGHTS, 16)
     return {
         "16-bit": _configs("tma", tma, 16) + _configs("pointer", pointer + _GEMV[::2], 16),
         "int8": _configs("tma", tma, 8) + _configs("pointer", pointer, 8),
@@ -170,13 +196,13 @@ def search_space(arch: ArchSku) -> dict[str, list[Config]]:
         + _configs("pointer", promoted, 8, 128),
         "int4": _configs("tma", few_tma, 8) + _configs("pointer", _POINTER_LARGE[2:3] + thin[:8], 4),
         "1-bit": _configs("pointer", _POINTER_LARGE[5:7] + thin[:8:2], 1),
-        "f32": _configs("pointer", _F32 + _GEMV, 32),
+        "f32": _configs("tma", _TMA_F32 if hopper else [], 32) + _configs("pointer", _F32 + _GEMV, 32),
         "split f32": _configs("tma", few_tma[1:], 16)
         + [config._replace(pack=True) for config in _configs("pointer", _POINTER_LARGE[4:5] + thin[:1], 16)]
         + _configs("pointer", [_F32[5], *_F32[-3:], *_GEMV], 32),
         "f64": _configs("pointer", _F64 + _GEMV, 64),
-        "8-bit weights": _configs("pointer", _WEIGHTS, 16),
-        "4-bit weights": _configs("pointer", _WEIGHTS, 16),
+        "8-bit weights": weights,
+        "4-bit weights": weights,
     }
 
 
@@ -184,7 +210,7 @@ def fallbacks(family: str, arch: ArchSku) -> list[Config]:
     """Tiles that a table keeps whatever they measure: between them they run any problem, on the smallest card too."""
     pointer = [tile for tile in search_space(arch)[family] if tile.kernel == "pointer" and not tile.pack]
     shapes = [(128, 128), (32, 32)]
-    if family in ("tf32", "int8", "fp8") and arch is ArchSku.SM90A:
+    if family in ("int8", "fp8") and arch is ArchSku.SM90A:
         shapes += [(16, 64), (32, 128)]  # TMA would need a copy of a row-major B, which few rows cannot repay
     return [
         min(pointer, key=lambda tile: (abs(tile.tile_m - m) + abs(tile.tile_n - n), tile.tile_k)) for m, n in shapes

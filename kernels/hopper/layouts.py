@@ -12,8 +12,17 @@ def shared_layout(block: list[int], dtype: gl.dtype) -> gl.NVMMASharedLayout:
 
 
 @gluon.constexpr_function
-def sums_layout(spec: Spec, dtype: gl.dtype) -> gl.NVMMADistributedLayout:
+def sums_layout(spec: Spec, dtype: gl.dtype) -> gl.NVMMADistributedLayout | gl.BlockedLayout:
+    if spec.ieee:
+        # A thread loads four values at once: along K, or else from four neighbouring lines.
+        return gl.BlockedLayout([1 if spec.a_along_k else 4, 1 if spec.b_along_k else 4], [4, 8], [4, 1], [1, 0])
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, spec.wide, 256 // dtype.primitive_bitwidth])
+
+
+@gluon.constexpr_function
+def operand_layout(spec: Spec, dtype: gl.dtype, packing: int) -> gl.DotOperandLayout:
+    """The tall operand in registers, or the bytes that each hold `packing` of its values."""
+    return gl.DotOperandLayout(0, sums_layout(spec, dtype), 32 // dtype.primitive_bitwidth // packing)
 
 
 @gluon.constexpr_function

@@ -5,54 +5,68 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from ..addressing import up_column
-from ..dependent_launch import await_previous_kernel
-from ..parameters import Extent, Pipeline, Work
-from ..schedule import LANES, ceil_div, count_tiles, first_cursor, locate
-from .layouts import lanes_layout
+from ..dependent_launch import admit_next_kernel, await_previous_kernel
+from ..parameters import Extent, Pipeline, Table, Work
+from ..schedule import ceil_div, first_cursor, locate
 from .renamed import async_load
 from .ring import advance, place_of
-from .windows import coordinates, describe
+from .tiles import tiles_and_lanes
+from .windows import corner, describe, fits, table_window, tensor_window
 
 
 @gluon.jit
-def produce(a: gl.base_value, b: gl.base_value, extent: Extent, pipeline: Pipeline, spec: gl.constexpr) -> None:
-    """For a table of groups, each tile's descriptors are made here."""
-    lanes = gl.arange(0, LANES, lanes_layout(LANES, 1))
+def produce(
+    a: tma.tensor_descriptor,
+    b: tma.tensor_descriptor,
+    table: Table,
+    extent: Extent,
+    lead: gl.tensor,
+    pipeline: Pipeline,
+    spec: gl.constexpr,
+) -> None:
+    """The next kernel is let in when `lead` steps are left to load."""
+    tiles, lanes = tiles_and_lanes(extent, 1, spec)
     cursor = first_cursor()
     position = 0
     stage, phase = place_of(position, spec)
-    await_previous_kernel(spec)
-    for tile in range(gl.program_id(0), count_tiles(extent, lanes, spec), gl.num_programs(0)):
+    for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         work, cursor = locate(tile, cursor, extent, lanes, spec)
-        if spec.grouping == "table":
-            # The last tile's loads must have finished with the descriptors that are about to be overwritten.
-            for earlier in range(gl.maximum(position - spec.stages, 0), position):
-                used, parity = place_of(earlier, spec)
-                mbarrier.wait(pipeline.full.index(used), parity)
-            a_tiles = describe(a, work, work.row + work.rows, True, gl.constexpr(spec.a_block))
-            b_tiles = describe(b, work, (work.col + work.cols) * spec.halves, False, gl.constexpr(spec.b_block))
+        if table is None:
+            a_window = tensor_window(a, work, work.k + work.depth, spec.grouping == "depth")
+            b_window = tensor_window(b, work, work.k + work.depth, spec.grouping == "depth")
         else:
-            a_tiles, b_tiles = a, b
-        for step in range(ceil_div(work.depth, spec.tile_k)):
+            rows, cols = work.row + work.rows, (work.col + work.cols) * spec.halves
+            if not (fits(a, table.a, work, rows, work.depth) & fits(b, table.b, work, cols, work.depth)):
+                # The last tile's loads must have finished with the descriptors that are about to be overwritten.
+                for earlier in range(gl.maximum(position - spec.stages, 0), position):
+                    used, parity = place_of(earlier, spec)
+                    mbarrier.wait(pipeline.full.index(used), parity)
+                a = describe(a, table.origin, table.a, work, rows, work.depth, gl.constexpr(spec.a_block))
+                b = describe(b, table.origin, table.b, work, cols, work.depth, gl.constexpr(spec.b_block))
+            a_window = table_window(a, table.origin, table.a, work, rows)
+            b_window = table_window(b, table.origin, table.b, work, cols)
+        steps = ceil_div(work.depth, spec.tile_k)
+        admit_at = gl.where(tiles - tile <= gl.num_programs(0), gl.maximum(steps - 1 - lead, 0), -1)
+        for step in range(steps):
             mbarrier.wait(pipeline.empty.index(stage), phase ^ 1)
-            _fill(a_tiles, b_tiles, work, step * spec.tile_k, pipeline, stage, spec)
+            if position == 0:
+                await_previous_kernel(spec)  # as late as can be: all that the first load needs is worked out
+            _fill((a, a_window), (b, b_window), work, work.k + step * spec.tile_k, pipeline, stage, spec)
+            if step == admit_at:
+                admit_next_kernel(spec)
             stage, phase = advance(stage, phase, spec)
             position += 1
 
 
 @gluon.jit
 def _fill(
-    a: tma.tensor_descriptor,
-    b: tma.tensor_descriptor,
-    work: Work,
-    done: gl.tensor,
-    pipeline: Pipeline,
-    stage: gl.tensor,
-    spec: gl.constexpr,
+    a: gl.tuple, b: gl.tuple, work: Work, k: gl.tensor, pipeline: Pipeline, stage: gl.tensor, spec: gl.constexpr
 ) -> None:
+    """`a` and `b` are each a descriptor and a window."""
     landed = pipeline.full.index(stage)
-    lines: gl.constexpr = spec.parts * spec.tall + spec.wide_boxes * spec.wide_box
-    mbarrier.expect(landed, lines * spec.tile_k * a.dtype.primitive_bitwidth // 8)
+    tall_bits: gl.constexpr = spec.parts * spec.tall * pipeline.tall.dtype.primitive_bitwidth // spec.b_packing
+    wide_bits: gl.constexpr = spec.wide_boxes * spec.wide_box * pipeline.wide.dtype.primitive_bitwidth
+    mbarrier.expect(landed, (tall_bits + wide_bits) * spec.tile_k // 8)
 
     wide = pipeline.wide.index(stage)
     axis: gl.constexpr = 2 if (spec.a_along_k if spec.swap else spec.b_along_k) else 3
@@ -60,32 +74,28 @@ def _fill(
         target = wide if spec.wide_box == spec.wide else wide.slice(box * spec.wide_box, spec.wide_box, axis)
         skipped = box * spec.wide_box
         if spec.swap:
-            _load(a, work, work.row + skipped, done, target, landed, spec.a_along_k, spec)
+            _load(a, work.row + skipped, k, target, landed, spec.a_along_k)
+        elif spec.gated and 2 * box >= spec.wide_boxes:
+            _load(b, up_column(work) + (skipped - spec.tile_width), k, target, landed, spec.b_along_k)
         else:
-            col = up_column(work) if spec.gated and box else work.col + skipped
-            _load(b, work, col, done, target, landed, spec.b_along_k, spec)
+            _load(b, work.col + skipped, k, target, landed, spec.b_along_k)
     for part in gl.static_range(gl.constexpr(spec.parts)):
         target = pipeline.tall.index(stage * spec.parts + part)
         if spec.swap:
-            _load(b, work, work.col + part * spec.tall, done, target, landed, spec.b_along_k, spec)
+            _load(b, work.col + part * spec.tall, k // spec.b_packing, target, landed, spec.b_along_k)
         else:
-            _load(a, work, work.row + part * spec.tall, done, target, landed, spec.a_along_k, spec)
+            _load(a, work.row + part * spec.tall, k, target, landed, spec.a_along_k)
 
 
 @gluon.jit
 def _load(
-    descriptor: tma.tensor_descriptor,
-    work: Work,
+    source: gl.tuple,
     line: gl.tensor,
-    done: gl.tensor,
+    k: gl.tensor,
     target: gl.shared_memory_descriptor,
     landed: gl.shared_memory_descriptor,
     along_k: gl.constexpr,
-    spec: gl.constexpr,
 ) -> None:
-    if along_k:
-        # Lines of the next group do no harm: they reach only results that are not stored.
-        at = coordinates(descriptor, work, line, 0, work.k + done, False)
-    else:
-        at = coordinates(descriptor, work, work.k + done, work.depth - done, line, spec.grouping == "depth")
-    async_load(descriptor, at, landed, target)
+    """Lines of the next group do no harm: they reach only results that are not stored."""
+    descriptor, window = source
+    async_load(descriptor, corner(window, line, k) if along_k else corner(window, k, line), landed, target)

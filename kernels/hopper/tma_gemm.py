@@ -2,9 +2,10 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
-from ..parameters import Epilogue, Extent, Pipeline
+from ..dependent_launch import prefetch
+from ..parameters import Epilogue, Extent, HeadStart, Matrix, Pipeline, Table
 from .consumer import consume
 from .layouts import shared_layout
 from .producer import produce
@@ -12,21 +13,20 @@ from .producer import produce
 
 @gluon.jit
 def tma_gemm(
-    a: gl.base_value,
-    b: gl.base_value,
+    a: tma.tensor_descriptor,
+    b: tma.tensor_descriptor,
+    table: Table,
+    scales: Matrix,
     extent: Extent,
     epilogue: Epilogue,
     descriptors: gl.tuple,
+    head_start: HeadStart,
     spec: gl.constexpr,
 ) -> None:
-    """`a` and `b` are descriptors, or the matrices of a table.
-
-    `descriptors` has one for D and one for each half of the preactivation, or None where TMA cannot store.
-    """
-    a_type: gl.constexpr = a.address.dtype.element_ty if spec.grouping == "table" else a.dtype
-    b_type: gl.constexpr = b.address.dtype.element_ty if spec.grouping == "table" else b.dtype
-    a_ring = _buffers(spec.stages * (1 if spec.swap else spec.parts), gl.constexpr(spec.a_stage), a_type)
-    b_ring = _buffers(spec.stages * (spec.parts if spec.swap else 1), gl.constexpr(spec.b_stage), b_type)
+    """`descriptors` has one for D and one for each half of the preactivation, or None where TMA cannot store."""
+    prefetch(head_start)
+    a_ring = _buffers(spec.stages * (1 if spec.swap else spec.parts), gl.constexpr(spec.a_stage), a.dtype)
+    b_ring = _buffers(spec.stages * (spec.parts if spec.swap else 1), gl.constexpr(spec.b_stage), b.dtype)
     staging = _buffers(2 * spec.consumers, gl.constexpr(spec.d_block), epilogue.d.address.dtype.element_ty)
     full = _barriers(spec.stages, 1)
     empty = _barriers(spec.stages, spec.parts)
@@ -39,8 +39,8 @@ def tma_gemm(
     if spec.consumers == 1:
         gl.warp_specialize(
             [
-                (consume, (extent, epilogue, descriptors, pipeline, staging, 0, spec)),
-                (produce, (a, b, extent, pipeline, spec)),
+                (consume, (table, scales, extent, epilogue, descriptors, pipeline, staging, 0, spec)),
+                (produce, (a, b, table, extent, head_start.lead, pipeline, spec)),
             ],
             worker_num_warps=[1],
             worker_num_regs=[40],
@@ -48,9 +48,9 @@ def tma_gemm(
     else:
         gl.warp_specialize(
             [
-                (consume, (extent, epilogue, descriptors, pipeline, staging, 0, spec)),
-                (consume, (extent, epilogue, descriptors, pipeline, staging, 1, spec)),
-                (produce, (a, b, extent, pipeline, spec)),
+                (consume, (table, scales, extent, epilogue, descriptors, pipeline, staging, 0, spec)),
+                (consume, (table, scales, extent, epilogue, descriptors, pipeline, staging, 1, spec)),
+                (produce, (a, b, table, extent, head_start.lead, pipeline, spec)),
             ],
             worker_num_warps=[4, 1],
             worker_num_regs=[232, 40],

@@ -17,7 +17,7 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 
 from baracuda_triton.kernels import dependent_launch
-from baracuda_triton.kernels.hopper import consumer, output, producer, tma_gemm
+from baracuda_triton.kernels.hopper import consumer, main_loop, output, producer, tma_gemm
 from baracuda_triton.launch import compiler
 from baracuda_triton.launch import interpreter as our_interpreter
 from baracuda_triton.launch.arguments import Descriptor
@@ -86,17 +86,21 @@ def wait(barrier, phase):
 class TensorMap:
     def __init__(self, address, dtype, shape, strides, block, round_tf32=False):
         self.address, self.dtype, self.block, self.round_tf32 = address, dtype, list(block), round_tf32
-        self.shape = [integer(size) for size in shape]
+        self.shape = [our_interpreter._scalar(integer(size), np.int32, "i32") for size in shape]
         self.size = dtype.primitive_bitwidth // 8
-        self.strides = [integer(stride) * self.size for stride in strides]
-        assert address % 16 == 0 and all(0 < stride < 2**40 and stride % 16 == 0 for stride in self.strides[:-1])
-        assert min(self.shape) > 0 and max(self.block) <= 256
+        self.strides, self.layout = (
+            [our_interpreter._scalar(integer(stride), np.int64, "i64") for stride in strides],
+            None,
+        )
+        self.steps = [integer(stride) * self.size for stride in strides]
+        assert address % 16 == 0 and all(0 < stride < 2**40 and stride % 16 == 0 for stride in self.steps[:-1])
+        assert min(map(integer, shape)) > 0 and max(self.block) <= 256
 
     def box(self, corner, tile):
         assert list(tile.shape) == self.block and integer(corner[-1]) * self.size % 16 == 0
         at = [index + integer(start) for index, start in zip(np.indices(self.block), corner, strict=True)]
-        inside = np.all([(index >= 0) & (index < size) for index, size in zip(at, self.shape, strict=True)], 0)
-        return (self.address + sum(map(np.multiply, at, self.strides))).astype(np.uint64), inside
+        inside = np.all([(index >= 0) & (index < integer(size)) for index, size in zip(at, self.shape, strict=True)], 0)
+        return (self.address + sum(map(np.multiply, at, self.steps))).astype(np.uint64), inside
 
 
 def load(descriptor, corner, barrier, tile):
@@ -115,6 +119,7 @@ def store(descriptor, corner, tile):
 def multiply(a, b, sums, use_acc=True, is_async=True):
     start = sums.handle.data if use_acc else np.zeros_like(sums.handle.data)
     result = tensor(np.empty_like(start), sums.dtype)
+    a = Shared(a.handle.data, a.dtype) if isinstance(a, tl.tensor) else a
 
     def finish():
         integers = interpreter.interpreter_builder.create_dot.args
@@ -165,12 +170,19 @@ def install(monkeypatch):
     replacements = {
         gl: {
             **{name: lambda *args, name=name: getattr(tl, name)(*args) for name in ("program_id", "num_programs")},
-            **{name: lambda *args, name=name: getattr(tl, name)(*args) for name in ("where", "minimum", "maximum")},
+            **{
+                name: lambda *args, name=name, **named: getattr(tl, name)(*args, **named)
+                for name in ("where", "minimum", "maximum", "load", "pointer_type")
+            },
             "arange": lambda start, end, layout: tl.arange(start, end),
             "full": lambda shape, fill, dtype, layout: tl.full(shape, fill, dtype),
             "static_range": range,
             "constexpr": lambda value: value,
             "SliceLayout": nothing,
+            "DotOperandLayout": nothing,
+            "dot_fma": lambda a, b, sums: tl.dot(a, b, sums, input_precision="ieee"),
+            "inline_asm_elementwise": lambda text, constraints, inputs, *rest: inputs[0],  # a copy
+            "convert_layout": lambda values, layout, assert_trivial: values,
             "allocate_shared_memory": allocate,
             "warp_specialize": specialize,
         },
@@ -190,7 +202,8 @@ def install(monkeypatch):
         tma_gemm: {"fence_async_shared": nothing},
         producer: {"async_load": load},
         output: {"async_store": store, "barrier": nothing, "fence_async_shared": nothing},
-        consumer: {
+        consumer: {"barrier": nothing},
+        main_loop: {
             "warpgroup_mma": multiply,
             "warpgroup_mma_init": lambda sums: sums,
             "warpgroup_mma_wait": lambda left, results: drain(role.products, left) or results[0],

@@ -1,6 +1,9 @@
 """The TMA kernel's logic, without a GPU."""
 
+from unittest import mock
+
 import pytest
+from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from baracuda_triton.planning import plan_with
 from baracuda_triton.problem.device import KNOWN_GPUS
@@ -17,3 +20,14 @@ def test_tma_kernel_is_right_on_a_model_of_hopper(name, monkeypatch):
     # With so few SMs, each block goes round the ring for several tiles.
     problem, config = build(KNOWN_GPUS["sm90"]._replace(sm_count=2), *TMA_CASES[name])
     Workload(problem).check(plan_with(problem, config))
+
+
+@needs_hopper_kernels
+@pytest.mark.parametrize(("unlike", "described"), [((200, 264, 264), False), ((140, 72, 40), True)], ids=str)
+def test_a_table_makes_descriptors_only_for_groups_unlike_the_last(unlike, described, monkeypatch):
+    hopper_model.install(monkeypatch)
+    make = mock.Mock(wraps=tma.make_tensor_descriptor)
+    monkeypatch.setattr(tma, "make_tensor_descriptor", make)
+    problem, config = build(KNOWN_GPUS["sm90"]._replace(sm_count=2), *TMA_CASES["table"])
+    Workload(problem, sizes=[(9, 264, 264), unlike, (130, 264, 264)]).check(plan_with(problem, config))
+    assert make.called == described

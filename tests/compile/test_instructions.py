@@ -13,6 +13,7 @@ from baracuda_triton.problem.device import KNOWN_GPUS
 from baracuda_triton.selection import Config, fit
 from baracuda_triton.verification import dense_problem
 from baracuda_triton.vocabulary.kinds import ElementKind as Kind
+from baracuda_triton.vocabulary.kinds import MathPrecision
 
 from .cases import TMA_CASES, build, needs_hopper_kernels
 
@@ -102,7 +103,17 @@ def test_tma_paths(name):
     problem, config = build(KNOWN_GPUS["sm90"], *TMA_CASES[name])
     ptx = compiled_ptx(plan_with(problem, config))
     assert "cp.async.bulk.tensor" in ptx
-    assert f"wgmma.mma_async.sync.aligned.m64n{fit.part_shape(config)[1]}k" in ptx
+    if problem.arithmetic.math is MathPrecision.F32:
+        assert "mma.sync" not in ptx and "wgmma" not in ptx
+    else:
+        assert f"wgmma.mma_async.sync.aligned.m64n{fit.part_shape(config)[1]}k" in ptx
+
+
+@needs_hopper_kernels
+@pytest.mark.parametrize(("m", "streams"), [(4096, False), (16384, True)])
+def test_only_a_result_far_larger_than_l2_is_stored_to_leave_it_first(m, streams):
+    ptx = compiled_ptx(plan_for(dense_problem(KNOWN_GPUS["sm90"], Kind.BF16, Kind.BF16, m, 4096, 4096)))
+    assert ("bulk_group.L2::cache_hint" in ptx) == streams
 
 
 def test_f32_never_reaches_a_tensor_core():

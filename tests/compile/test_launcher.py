@@ -87,7 +87,7 @@ def split_plan(cuda):
 def test_arguments_arrive_in_order_on_the_right_gpu_and_stream(cuda):
     split_plan(cuda).run(STREAM, WORKSPACE, 0.1, 0.0, A, B, D)
     product, finish = cuda.launches
-    assert [value for value in product.values if value >= A] == [A, B, WORKSPACE, WORKSPACE]
+    assert [value for value in product.values if value >= A] == [A, B, WORKSPACE, WORKSPACE, A, B]
     assert product.values[1:9] == [1, 2, 5, 264, 264, 5 * 264, 264, 1]
     assert cuda.maps[0] == (A, [264, 5, 2, 1], [528, 5 * 528, 528], [64, 16, 1, 1])
     assert (product.grid, product.threads) == (2 * 2 * 5, 256)

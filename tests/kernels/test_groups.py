@@ -34,6 +34,10 @@ CASES = [
     ("pack", Family("tf32", "unaligned", grouping=ROWS, layout="rrr")),
     ("tma_1", Family("f16", grouping=TABLE, c=True)),
     ("tma_swap", Family("e4m3", "ragged", grouping=ROWS, scales=True)),
+    ("tma_swap_2", Family("bf16*s4", grouping=ROWS, scale_group=64)),
+    ("tma_swap_2", Family("bf16", grouping=TABLE, out_dtype=torch.float32)),
+    ("tma_2", Family("bf16", grouping=TABLE, gated=True, activation="gelu", bias=BF16)),
+    ("tma_thin", Family("f32_simt", grouping=DEPTH, layout="crr")),
     ("tma_pingpong", Family("f16", grouping=ROWS, layout="rrr")),
     ("tma_pingpong", Family("bf16", grouping=TABLE)),
 ]

@@ -6,9 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from baracuda_triton import PlanPreference
+from baracuda_triton.kernels.parameters import HeadStart
 from baracuda_triton.planning import plan_for
 from baracuda_triton.problem import ARITHMETIC, Grouping
 from baracuda_triton.problem.device import KNOWN_GPUS
+from baracuda_triton.problem.sides import sides_of
 from baracuda_triton.selection import Config, can_run, fit
 from baracuda_triton.selection.shipped_tables import shipped_table
 from baracuda_triton.verification import dense_problem
@@ -50,6 +52,15 @@ def test_every_problem_has_a_plan_within_its_limits(problem, limit, allow_sm90a,
     assert fit.shared_memory(problem, plan.config) <= problem.device.shared_memory
     assert allow_sm90a or plan.config.kernel == "pointer"
     assert all(0 < launch.blocks < 2**31 for launch in plan.launches)
+
+
+@settings(max_examples=300)
+@given(problems())
+def test_a_prefetch_stays_inside_its_operand(problem):
+    owned = {name: side.nbytes for name, side in zip("ab", sides_of(problem), strict=True)}
+    for launch in plan_for(problem).launches:
+        for head_start in (argument for argument in launch.kernel.arguments if isinstance(argument, HeadStart)):
+            assert all(nbytes.value <= owned.get(at.place.slot, 0) for at, nbytes, _ in head_start.spans)
 
 
 @settings(max_examples=200)

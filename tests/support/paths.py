@@ -23,6 +23,8 @@ PATHS = {
     "tma_2": Config("tma", 128, 128, 128, warps=8, stages=3),
     "tma_narrowed": Config("tma", 128, 96, 128, warps=8, stages=3),
     "tma_swap": Config("tma", 16, 64, 128, warps=4, stages=4, swap=True),
+    "tma_swap_2": Config("tma", 48, 128, 128, warps=8, stages=3, swap=True),
+    "tma_thin": Config("tma", 16, 64, 128, warps=4, stages=3),
     "tma_split": Config("tma", 64, 64, 128, warps=4, stages=2, split=3),
     "tma_pingpong": Config("tma", 64, 128, 128, warps=8, stages=4, pingpong=True),
 }

@@ -1,0 +1,144 @@
+"""The sum over K: each stage is multiplied as it lands."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_init,
+    warpgroup_mma_wait,
+)
+
+from ..addressing import pointers, select_matrix
+from ..conversions import unpack_nibbles, widen
+from ..parameters import Matrix, Pipeline, Work
+from ..schedule import ceil_div
+from .layouts import operand_layout, sums_layout
+from .ring import advance, place_of
+
+
+@gluon.jit
+def multiply(
+    pipeline: Pipeline, scales: Matrix, work: Work, first: gl.tensor, consumer: gl.constexpr, spec: gl.constexpr
+) -> gl.tensor:
+    """A consumer's part of a tile, from the block's `first`th step on. `scales`, if given, has a row for each step."""
+    sums = gl.full((spec.tall, spec.wide), 0, gl.float32, sums_layout(spec, pipeline.wide.dtype))
+    if spec.ieee:
+        sums = _without_tensor_cores(sums, pipeline, work, first, consumer, spec)
+    elif spec.promote or spec.via_registers:
+        sums = _one_at_a_time(sums, pipeline, scales, work, first, consumer, spec)
+    elif spec.grouping == "none" or work.depth > 0:
+        sums = _overlapped(sums, pipeline, work, first, consumer, spec)
+    else:
+        _pass_turn(pipeline, consumer, spec)
+    # Integers are compiled as fp8, whose instruction Triton knows in every width, and the instruction then replaced.
+    return sums.to(gl.int32, bitcast=True) if spec.accumulator == "int32" else sums
+
+
+@gluon.jit
+def _overlapped(
+    zeros: gl.tensor, pipeline: Pipeline, work: Work, first: gl.tensor, consumer: gl.constexpr, spec: gl.constexpr
+) -> gl.tensor:
+    """One product stays in flight, so it is the stage before that comes free. The first overwrites the sums."""
+    stage, phase = place_of(first, spec)
+    tall, wide = _operands(pipeline, stage, phase, consumer, spec)
+    sums = warpgroup_mma(tall, wide, zeros, use_acc=False, is_async=True)
+    for _ in range(1, ceil_div(work.depth, spec.tile_k)):
+        previous = stage
+        stage, phase = advance(stage, phase, spec)
+        tall, wide = _operands(pipeline, stage, phase, consumer, spec)
+        sums = warpgroup_mma_init(warpgroup_mma_wait(1, (warpgroup_mma(tall, wide, sums, is_async=True),)))
+        mbarrier.arrive(pipeline.empty.index(previous))
+    _pass_turn(pipeline, consumer, spec)
+    sums = warpgroup_mma_wait(0, (sums,))
+    mbarrier.arrive(pipeline.empty.index(stage))
+    return sums
+
+
+@gluon.jit
+def _one_at_a_time(
+    zeros: gl.tensor,
+    pipeline: Pipeline,
+    scales: Matrix,
+    work: Work,
+    first: gl.tensor,
+    consumer: gl.constexpr,
+    spec: gl.constexpr,
+) -> gl.tensor:
+    """For steps with work of their own in registers. Another warp group keeps the tensor cores busy meanwhile."""
+    sums = zeros
+    stage, phase = place_of(first, spec)
+    factor = _factor(scales, work, 0, pipeline, spec)
+    for step in range(ceil_div(work.depth, spec.tile_k)):
+        next_factor = _factor(scales, work, step + 1, pipeline, spec)
+        tall, wide = _operands(pipeline, stage, phase, consumer, spec)
+        product = warpgroup_mma(tall, wide, zeros if spec.promote else sums, use_acc=not spec.promote, is_async=True)
+        product = warpgroup_mma_wait(0, (product,))
+        mbarrier.arrive(pipeline.empty.index(stage))
+        sums = sums + product * factor if spec.promote else product
+        factor = next_factor
+        stage, phase = advance(stage, phase, spec)
+    _pass_turn(pipeline, consumer, spec)
+    return sums
+
+
+@gluon.jit
+def _without_tensor_cores(
+    sums: gl.tensor, pipeline: Pipeline, work: Work, first: gl.tensor, consumer: gl.constexpr, spec: gl.constexpr
+) -> gl.tensor:
+    """IEEE f32 multiply-adds."""
+    layout: gl.constexpr = sums.type.layout
+    stage, phase = place_of(first, spec)
+    for _ in range(ceil_div(work.depth, spec.tile_k)):
+        tall, wide = _operands(pipeline, stage, phase, consumer, spec)
+        left, right = tall.load(gl.DotOperandLayout(0, layout, 0)), wide.load(gl.DotOperandLayout(1, layout, 0))
+        sums = gl.dot_fma(left, right, sums)
+        mbarrier.arrive(pipeline.empty.index(stage))
+        stage, phase = advance(stage, phase, spec)
+    _pass_turn(pipeline, consumer, spec)
+    return sums
+
+
+@gluon.jit
+def _pass_turn(pipeline: Pipeline, consumer: gl.constexpr, spec: gl.constexpr) -> None:
+    if spec.pingpong:
+        mbarrier.arrive(pipeline.turn.index(1 - consumer))
+
+
+@gluon.jit
+def _operands(
+    pipeline: Pipeline, stage: gl.tensor, phase: gl.tensor, consumer: gl.constexpr, spec: gl.constexpr
+) -> gl.tuple:
+    """The tall and the wide tile of a stage, once it has landed."""
+    mbarrier.wait(pipeline.full.index(stage), phase)
+    own = pipeline.tall.index(stage * spec.parts + consumer % spec.parts)
+    tall = _as_matrix(own, spec.b_along_k if spec.swap else spec.a_along_k)
+    wide = _as_matrix(pipeline.wide.index(stage), not (spec.a_along_k if spec.swap else spec.b_along_k))
+    return _through_registers(tall, wide.dtype, spec) if spec.via_registers else tall, wide
+
+
+@gluon.jit
+def _as_matrix(tile: gl.shared_memory_descriptor, as_stored: gl.constexpr) -> gl.shared_memory_descriptor:
+    matrix = tile.reshape((tile.shape[2], tile.shape[3]))
+    return matrix if as_stored else matrix.permute((1, 0))
+
+
+@gluon.jit
+def _through_registers(tile: gl.shared_memory_descriptor, dtype: gl.constexpr, spec: gl.constexpr) -> gl.tensor:
+    stored = tile.load(operand_layout(spec, dtype, spec.b_packing))
+    if spec.b_packing == 2:
+        values = unpack_nibbles(stored, spec.b_coding, dtype)
+        return gl.convert_layout(values, operand_layout(spec, dtype, 1), assert_trivial=True)
+    else:
+        return widen(stored, spec.b_coding, dtype, True)
+
+
+@gluon.jit
+def _factor(scales: Matrix, work: Work, step: gl.tensor, pipeline: Pipeline, spec: gl.constexpr) -> gl.tensor:
+    """A step's scale for each line of the tall side."""
+    if scales is None:
+        return 1.0
+    else:
+        j = gl.arange(0, spec.tall, gl.SliceLayout(1, sums_layout(spec, pipeline.wide.dtype)))[:, None]
+        group = pointers(select_matrix(scales, work), work.k // spec.tile_k + step, work.col, 0, j)
+        return gl.load(group, mask=(j < work.cols) & (step * spec.tile_k < work.depth), other=0).to(gl.float32)
