@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ..launch import stream_reader
+from ..launch.arguments import ADDRESS_SLOTS
 from ..planning import Plan
 from ..problem import Device
 from .layout import Axis
@@ -18,7 +19,7 @@ Allocator = Callable[[Shape, Shape, torch.dtype], torch.Tensor]  # sizes and str
 # (the addresses of `Operands`, alpha, beta, D's address, the preactivation's)
 Launch = Callable[[Sequence[int], float, float, int, int], None]
 
-_PLAN_ORDER = ("a", "b", "d", "c", "bias", "scale_a", "scale_b", "preactivation")
+_PLAN_ORDER = ADDRESS_SLOTS[: ADDRESS_SLOTS.index("groups")]
 
 
 def allocator(device: Device) -> Allocator:

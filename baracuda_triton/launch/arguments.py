@@ -25,6 +25,7 @@ ADDRESS_SLOTS = (
     "ldc",
     "ldd",
 )
+SLOTS = ("workspace", *SCALAR_SLOTS, *ADDRESS_SLOTS)
 
 # fp8 travels as bytes, and so does u8 where the instruction is rewritten.
 TRITON_TYPES = {

@@ -9,11 +9,10 @@ from ctypes import addressof, byref, c_int64, c_void_p
 from ..problem import Device
 from ..vocabulary.errors import InternalError
 from . import driver
-from .arguments import ADDRESS_SLOTS, SCALAR_SLOTS, Descriptor, Integer, Kernel, Launch, Place, Pointer, Scalar
+from .arguments import ADDRESS_SLOTS, SCALAR_SLOTS, SLOTS, Descriptor, Integer, Kernel, Launch, Place, Pointer, Scalar
 from .binary import Binary
 from .store import binary_for
 
-_SLOTS = ("workspace", *SCALAR_SLOTS, *ADDRESS_SLOTS)
 _loaded: dict[tuple[Kernel, int | None], tuple[Binary, c_void_p]] = {}
 
 
@@ -32,7 +31,7 @@ class GpuRunner:
         self._get_context = driver.library().cuCtxGetCurrent
         self._launch = driver.library().cuLaunchKernelEx
         self._lock = threading.Lock()
-        self._frame = (c_int64 * len(_SLOTS))()
+        self._frame = (c_int64 * len(SLOTS))()
         self._pack = struct.Struct(f"Q{len(SCALAR_SLOTS)}d{len(ADDRESS_SLOTS)}Q").pack_into
         self._constants: list[c_int64] = []
         self._shifted: list[tuple[c_int64, int, int, int]] = []  # a cell, made from a slot, an offset and a mask
@@ -73,7 +72,7 @@ class GpuRunner:
                     cells.append(self._cell(Place(slot)))
                 case Descriptor(place=place):
                     tensor_map = driver.TensorMap(argument, next(boxes))
-                    self._maps.append((tensor_map, _SLOTS.index(place.slot), place.offset))
+                    self._maps.append((tensor_map, SLOTS.index(place.slot), place.offset))
                     cells += [tensor_map.location, *map(self._constant, argument.shape + argument.strides)]
         cells += [
             self._cell(launch.scratch, driver.TENSOR_MAP_BYTES) if launch.scratch else self._constant(0),
@@ -88,7 +87,7 @@ class GpuRunner:
         return addressof(self._constants[-1])
 
     def _cell(self, place: Place, alignment: int = 1) -> int:
-        slot = _SLOTS.index(place.slot)
+        slot = SLOTS.index(place.slot)
         if not place.offset and alignment == 1:
             return addressof(self._frame) + slot * ctypes.sizeof(c_int64)
         self._shifted.append((c_int64(), slot, place.offset + alignment - 1, -alignment))

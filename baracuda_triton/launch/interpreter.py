@@ -19,8 +19,7 @@ from triton.runtime.jit import JITFunction
 
 from ..vocabulary.errors import InternalError
 from .arguments import (
-    ADDRESS_SLOTS,
-    SCALAR_SLOTS,
+    SLOTS,
     TRITON_TYPES,
     DeviceFunction,
     Instruction,
@@ -41,7 +40,7 @@ class InterpreterRunner:
         self._launches = launches
 
     def __call__(self, stream: int, values: tuple[float, ...]) -> None:
-        slots = dict(zip(("workspace", *SCALAR_SLOTS, *ADDRESS_SLOTS), values, strict=True))
+        slots = dict(zip(SLOTS, values, strict=True))
         for launch in self._launches:
             try:
                 _interpret(launch, slots)

@@ -8,7 +8,7 @@ import torch
 from ..problem import Device
 from .arguments import Launch
 
-# Takes the stream, and then (workspace, *SCALAR_SLOTS, *ADDRESS_SLOTS).
+# Takes the stream, and then a value for each of `SLOTS`.
 Runner = Callable[[int, tuple[float, ...]], None]
 
 

@@ -7,7 +7,8 @@ import torch
 from ..kernels.parameters import Epilogue, Matrix
 from ..launch.arguments import Descriptor, DeviceFunction, Place, Scalar
 from ..problem import Grouping, Operand, Problem
-from ..problem.sides import round_up, settled, vector_length
+from ..problem.sides import settled, vector_length
+from ..selection import fit
 from .operands import Located, descriptor_argument, matrix_argument
 
 _RESULTS = ("d", "preactivation")
@@ -26,11 +27,6 @@ class Results:
     @property
     def width(self) -> int:
         return self.problem.width if self.gated else self.problem.n
-
-    @property
-    def nbytes(self) -> int:
-        problem, d = self.problem, self.operands["d"].operand
-        return problem.outer * (problem.batch if d.batch_stride else 1) * problem.m * self.width * d.dtype.itemsize
 
     @property
     def units(self) -> tuple[int, int]:
@@ -92,8 +88,6 @@ def final_results(problem: Problem) -> Results:
 
 
 def partial_results(problem: Problem, place: Place, add: bool = False) -> Results:
-    """Sums in the workspace. Slices of K take the place of the outer batches."""
-    leading = round_up(problem.n, 4)
-    one = problem.m * leading
-    located = Located(Operand(problem.arithmetic.accumulator, leading, 1, one, problem.batch * one), place)
+    """Sums in the workspace."""
+    located = Located(fit.partial_sums(problem), place)
     return Results(problem, {"d": located, "c": located} if add else {"d": located}, final=False)

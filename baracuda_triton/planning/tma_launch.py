@@ -69,7 +69,7 @@ def tma_launch(product: Product) -> Launch:
         spec,
         blocks,
         warps=4,
-        streaming_stores=results.nbytes > _STREAMED_RESULTS,
+        streaming_stores=results.final and problem.d_bytes > _STREAMED_RESULTS,
         instruction=None if a.side.kind.dtype.is_floating_point else INSTRUCTIONS.get(a.side.kind, "s8"),
         width=spec.used if spec.used < spec.wide else None,
         max_registers=_REGISTERS[spec.consumers],

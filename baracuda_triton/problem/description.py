@@ -91,6 +91,10 @@ class Problem(NamedTuple):
         return self.n // 2 if self.gated else self.n
 
     @property
+    def d_bytes(self) -> int:
+        return self.outer * (self.batch if self.d.batch_stride else 1) * self.m * self.width * self.d.dtype.itemsize
+
+    @property
     def flops(self) -> int:
         batches = self.outer * self.batch if self.grouping is Grouping.NONE else 1
         return 2 * batches * self.m * self.n * self.k

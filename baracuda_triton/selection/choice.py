@@ -109,8 +109,7 @@ def _allowed(problem: Problem, config: Config, preference: PlanPreference) -> bo
 
 
 def _operand_bytes(problem: Problem) -> int:
-    results = problem.outer * (problem.batch if problem.d.batch_stride else 1) * problem.m * problem.width
-    return sum(side.nbytes for side in sides_of(problem)) + results * problem.d.dtype.itemsize
+    return sum(side.nbytes for side in sides_of(problem)) + problem.d_bytes
 
 
 def _without_batch(problem: Problem) -> Problem:

@@ -1,6 +1,6 @@
 """Whether a config can run a problem on its device, and what memory it then needs."""
 
-from ..problem import Grouping, Problem
+from ..problem import Grouping, Operand, Problem
 from ..problem.checks import SIZE_LIMIT
 from ..problem.sides import ceil_div, round_up
 from ..vocabulary.kinds import ActivationKind, ArchSku, ElementKind, MathPrecision
@@ -222,12 +222,18 @@ def tma_blocks_per_sm(problem: Problem, config: Config) -> int:
     return 2 if config.warps == 4 and 2 * shared_memory(problem, config) <= problem.device.shared_memory else 1
 
 
+def partial_sums(problem: Problem) -> Operand:
+    """How unfinished sums lie in the workspace. Slices of K take the place of the outer batches."""
+    leading = round_up(problem.n, 4)
+    return Operand(problem.arithmetic.accumulator, leading, 1, problem.m * leading, problem.batch * problem.m * leading)
+
+
 def partial_bytes(problem: Problem, config: Config) -> int:
     """Sums that wait in the workspace for a second kernel."""
     if config.split == 1 and not in_parts(problem, config):
         return 0
-    count = problem.outer * problem.batch * config.split * problem.m * round_up(problem.n, 4)
-    return round_up(count * problem.arithmetic.accumulator.itemsize, REGION_ALIGNMENT)
+    sums = partial_sums(problem)
+    return round_up(problem.outer * config.split * sums.outer_stride * sums.dtype.itemsize, REGION_ALIGNMENT)
 
 
 def workspace_bytes(problem: Problem, config: Config) -> int:
