@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ..problem import GROUPED_SIZE, Grouping, Problem
 from ..problem.sides import ceil_div, vector_length
-from ..vocabulary.kinds import ActivationKind, MathPrecision
+from ..vocabulary.kinds import ActivationKind, ArchSku, MathPrecision
 from . import fit
 from .config import Config
 from .staging import Staged
@@ -26,12 +26,15 @@ class Rates(NamedTuple):
     """What one tile costs, in microseconds unless said. Fields are arrays while calibration fits them."""
 
     start: Any  # once
+    late: Any  # more, where the next kernel has no room to set itself up meanwhile
     step: Any  # for a step of K, on an SM that is kept busy
     crowding: Any  # more for a step, when every SM draws on L2
     lone_step: Any  # for a step of a block that nothing else hides
+    cold: Any  # a factor on that, for operands that were not prefetched
     tile: Any  # to begin and store a tile, on a busy SM
     lone_tile: Any
     epilogue: Any  # more for a tile with a heavy epilogue
+    hiding: Any  # how much of that each step of another tile hides
     megabyte: Any  # to or from memory
     reread: Any  # for a megabyte that another tile has brought into L2
     outside: Any  # a factor on steps, for the share of a tile that lies outside the operands
@@ -44,6 +47,8 @@ class Load(NamedTuple):
     tiles: Any  # on the busiest SM
     rounds: Any  # of blocks that run together there
     busy: Any  # the average SM's tiles over the busiest one's
+    late: Any  # 0 or 1, as is `cold`
+    cold: Any
     steps: Any
     slowdown: Any  # from loads that cannot take whole vectors, and tiles that must be transposed
     outside: Any
@@ -58,11 +63,12 @@ def price(load: Load, rates: Rates) -> Any:
     """Throughput, latency and memory each bound the time. Norms blend them, since they overlap only in part."""
     steps = load.steps * load.slowdown * (1 + rates.outside * load.outside + rates.misfit * load.misfit)
     throughput = load.tiles * steps * (rates.step + rates.crowding * load.busy)
-    latency = load.rounds * steps * rates.lone_step
-    ends = load.tiles * (rates.tile + rates.epilogue * load.epilogue) + load.rounds * rates.lone_tile
+    latency = load.rounds * steps * rates.lone_step * (1 + rates.cold * load.cold)
+    epilogues = 1 + (load.tiles - 1) / (1 + rates.hiding * steps * (load.rounds < load.tiles))
+    ends = load.tiles * rates.tile + load.rounds * rates.lone_tile + epilogues * rates.epilogue * load.epilogue
     compute = (throughput**4 + latency**4) ** 0.25 + ends
     memory = load.megabytes * rates.megabyte + load.reread * rates.reread
-    return rates.start + load.extra_us + (compute**3 + memory**3) ** (1 / 3)
+    return rates.start + rates.late * load.late + load.extra_us + (compute**3 + memory**3) ** (1 / 3)
 
 
 def load_of(problem: Problem, config: Config) -> Load:
@@ -75,7 +81,9 @@ def load_of(problem: Problem, config: Config) -> Load:
         * _tiles_along(problem, "n", n, config.tile_n)
     )
     per_sm = math.ceil(tiles / problem.device.sm_count)
-    rounds = ceil_div(per_sm, resident_tiles(problem, config))
+    resident = resident_tiles(problem, config)
+    rounds = ceil_div(per_sm, resident)
+    overlaps = problem.device.arch is ArchSku.SM90A
     depth = fit.step_depth(problem, config)
     steps = (
         _tiles_along(problem, "k", k, depth) if config.split == 1 else ceil_div(fit.slice_depth(problem, config), depth)
@@ -102,6 +110,8 @@ def load_of(problem: Problem, config: Config) -> Load:
         tiles=per_sm,
         rounds=rounds,
         busy=tiles / problem.device.sm_count / per_sm,
+        late=overlaps and (config.pingpong or 2 * per_sm > resident),
+        cold=overlaps and a.read.nbytes + b.read.nbytes > PREFETCHED_WHOLE,
         steps=steps,
         slowdown=1 + narrow_loads + _transposing(problem, config, a if config.swap else b),
         outside=1 - inside,

@@ -15,7 +15,7 @@ _RARITY_SURCHARGE = 0.05
 MOST_KERNELS = 12  # that one layer may compile, whatever rows it is given
 # How firmly each rate is held to its prior. Memory costs much the same with any tile, and where it sets the time,
 # a loose fit of it would hide the small differences that matter.
-_PRIOR_WEIGHT = np.array([{"megabyte": 1.5, "start": 0.2, "outside": 0.1}.get(name, 0.03) for name in Rates._fields])
+_PRIOR_WEIGHT = np.array([{"megabyte": 1.5, "start": 0.2, "outside": 0.1}.get(name, 0.05) for name in Rates._fields])
 
 
 class Sample(NamedTuple):
@@ -67,7 +67,7 @@ def choose_tiles(
 
 def _scaled(rates: Rates, factor: float) -> Rates:
     times = Rates(*(float(f"{rate * factor:.4g}") for rate in rates))
-    return times._replace(outside=rates.outside, misfit=rates.misfit)
+    return times._replace(**{name: getattr(rates, name) for name in ("cold", "hiding", "outside", "misfit")})
 
 
 class _Choices:

@@ -227,13 +227,16 @@ def prior_rates(family: str, tile: Config) -> Rates:
     fetch = (tile.tile_m + tile.tile_n) * tile.tile_k * bits / 8 / 90e3
     step, store = max(multiply, fetch), 0.05 + area / 40e3
     rates = Rates(
-        start=1.9 if tile.kernel == "tma" else 1.5,
+        start=1.6 if tile.kernel == "tma" else 1.4,
+        late=0.4,
         step=0.8 * step,
         crowding=0.25 * step,
         lone_step=max(0.8 * step, 0.15),
+        cold=0.3,
         tile=store / 2,
         lone_tile=0.2 + store / 2,
         epilogue=area / 20e3,
+        hiding=0.1,
         megabyte=0.35,
         reread=0.03,
         outside=(fetch / step) ** 4 if tile.kernel == "tma" else 0.05,
