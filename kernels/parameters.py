@@ -48,6 +48,7 @@ class Spec:
     ieee: bool = False  # f32 multiply-adds in place of `wgmma`
     via_registers: bool = False  # the tall operand is widened or transposed on its way to `wgmma`
     piece: int = 0  # how much of the wide side is staged for one store
+    early_vectors: bool = False  # there are registers to hold the bias and scales through the main loop
     loop_pieces: bool = False  # unrolled, the activation would overflow the instruction cache
 
     @property
@@ -111,6 +112,10 @@ class Spec:
     @property
     def b_block(self) -> list[int]:
         return self._block(self.tall if self.swap else self.wide_box, self.b_along_k, self.b_packing)
+
+    @property
+    def pieces(self) -> int:
+        return self.used // self.halves // self.piece
 
     @property
     def d_block(self) -> list[int]:

@@ -8,8 +8,8 @@ from ..kernels.parameters import Table
 from ..launch.arguments import Descriptor, DeviceFunction, Launch, Place, Pointer
 from ..problem import Grouping, Problem
 from ..problem.sides import transposed
-from ..selection import fit
-from ..vocabulary.kinds import ElementKind
+from ..selection import Config, fit
+from ..vocabulary.kinds import ElementKind, MathPrecision
 from .head_start import head_start
 from .operands import Located, descriptor_argument
 from .product import (
@@ -26,6 +26,7 @@ from .product import (
 
 _GEMM = DeviceFunction("hopper.tma_gemm", "tma_gemm")
 _STREAMED_RESULTS = 100_000_000  # twice L2: they cannot stay there, and would only push the operands out
+_HELD_REGISTERS = 176  # of a thread's 232, for sums and vectors
 _REGISTERS = {1: 128, 2: 168}  # for each thread at the start, by consumers; one leaves room for a second block
 
 
@@ -47,6 +48,7 @@ def tma_launch(product: Product) -> Launch:
         b_coding=b_matrix.coding if problem.weight_only else 0,
         overlap_edges="c" not in results.operands,
         piece=fit.store_piece(problem, config),
+        early_vectors=results.final and _holds_vectors(problem, config),
         loop_pieces=fit.loops_pieces(problem, config),
     )
     in_table = problem.grouping is Grouping.TABLE
@@ -75,6 +77,17 @@ def tma_launch(product: Product) -> Launch:
         max_registers=_REGISTERS[spec.consumers],
     )
     return replace(launch, scratch=Place("workspace")) if in_table else launch
+
+
+def _holds_vectors(problem: Problem, config: Config) -> bool:
+    """Whether a warp group has registers to load the bias and scales before its sums."""
+    tall, wide = fit.part_shape(config)
+    vectors = [vector for vector in (problem.bias, problem.scale_a, problem.scale_b) if vector]
+    along_wide = sum(bool(vector.row_stride if config.swap else vector.col_stride) for vector in vectors)
+    busy = fit.promotes(problem) or problem.arithmetic.math is MathPrecision.F32 or fit.via_registers(problem, config)
+    registers = tall * wide // 128 * (2 if busy else 1) + along_wide * wide // 4
+    plain = not problem.c and not any(vector.row_stride and vector.col_stride for vector in vectors)
+    return bool(vectors) and plain and registers <= _HELD_REGISTERS
 
 
 def _source(problem: Problem, source: Input, block: list[int]) -> Descriptor:

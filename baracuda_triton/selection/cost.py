@@ -194,6 +194,7 @@ def _copy_us(staged: Staged) -> float:
 def _epilogue_weight(problem: Problem, config: Config) -> float:
     weight = _ACTIVATION_WEIGHT.get(problem.activation, 1) / (2 if problem.gated else 1)
     weight += 0.1 * sum(vector is not None for vector in (problem.bias, problem.scale_a, problem.scale_b))
+    weight += 0.15 * max(0, problem.d.dtype.itemsize - problem.a.dtype.itemsize)
     weight += sum(matrix is not None for matrix in (problem.c, problem.preactivation))
     vector = vector_length(problem.d)
     if vector == 1 or problem.width % vector or problem.grouping is Grouping.COLUMNS:

@@ -125,9 +125,10 @@ def via_registers(problem: Problem, config: Config) -> bool:
 
 
 def is_persistent(problem: Problem, config: Config) -> bool:
-    """Whether a block takes many tiles. Only the device knows how many groups have, and tiny ones start too slowly."""
+    """Whether a pointer block takes many tiles: those of groups are counted on the device, and tiny ones are quicker
+    to multiply than to start."""
     tiny = config.tile_m * config.tile_n <= 256 and config.tile_k <= 32 and config.warps == 1
-    return config.kernel == "tma" or problem.grouping is not Grouping.NONE or tiny
+    return problem.grouping is not Grouping.NONE or tiny
 
 
 def exact_depth(problem: Problem) -> int:
@@ -238,7 +239,5 @@ def partial_bytes(problem: Problem, config: Config) -> int:
 
 def workspace_bytes(problem: Problem, config: Config) -> int:
     if config.kernel == "tma" and problem.grouping is Grouping.TABLE:
-        return TABLE_SCRATCH_PER_BLOCK * (
-            tma_blocks_per_sm(problem, config) * problem.device.sm_count + 1
-        )  # with room to align them
+        return TABLE_SCRATCH_PER_BLOCK * (2 * problem.device.sm_count + 1)  # for any tile, with room to align them
     return sum(operand.nbytes for operand in staged_for(problem, config)) + partial_bytes(problem, config)

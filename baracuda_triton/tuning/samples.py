@@ -13,41 +13,35 @@ from ..vocabulary.kinds import ElementKind as Kind
 
 _MOST_ELEMENTS = 150_000_000
 
-# For each family: operands, number of problems, largest m * n * k, and the options that its problems take in turn.
 _GELU = {"bias": torch.float32, "activation": "gelu"}
-_FAMILIES: list[tuple[Kind, Kind, int, float, list[dict[str, Any]]]] = [
-    (Kind.BF16, Kind.BF16, 420, 1e11, [{}, {}, _GELU, {}, {"layout": "rrr"}, {}, {"grouping": Grouping.ROWS}]),
-    (
-        Kind.S8,
-        Kind.S8,
-        120,
-        2e11,
-        [{"out_dtype": torch.int8}, {"out_dtype": torch.int8}, _GELU | {"out_dtype": torch.int8}],
-    ),
-    (Kind.F32, Kind.F32, 90, 5e10, [{}, {}, {"layout": "rrr"}]),
-    (Kind.FP8_E4M3, Kind.FP8_E4M3, 50, 1e11, [{"scales": True}]),
-    (Kind.F32_STRICT, Kind.F32_STRICT, 80, 1e10, [{}, {"layout": "rrr"}]),
-    (Kind.F32_STRICT, Kind.F32_STRICT, 25, 2e10, [{"split_f32": True}]),
-    (Kind.F64, Kind.F64, 50, 1e10, [{}]),
-    (Kind.S4, Kind.S4, 25, 1e11, [{}]),
-    (Kind.BIN, Kind.BIN, 20, 2e11, [{}]),
-    (Kind.BF16, Kind.S8, 60, 3e10, [{"scales": True}]),
-    (Kind.BF16, Kind.S4, 60, 3e10, [{"scale_group": 128}, {"scale_group": 128}, {"scale_group": 64}]),
-]
-# Likewise, with the round sizes of whole training batches.
-_ROUND_FAMILIES: list[tuple[Kind, Kind, int, float, list[dict[str, Any]]]] = [
-    (Kind.BF16, Kind.BF16, 75, 3e11, [{}, {}, _GELU]),
-    (
-        Kind.S8,
-        Kind.S8,
-        36,
-        3e11,
-        [{"out_dtype": torch.int8}, {"out_dtype": torch.int8}, _GELU | {"out_dtype": torch.int8}],
-    ),
-    (Kind.F32, Kind.F32, 20, 1e11, [{}, {"layout": "rrr"}]),
-    (Kind.FP8_E4M3, Kind.FP8_E4M3, 12, 2e11, [{"scales": True}]),
-    (Kind.F32_STRICT, Kind.F32_STRICT, 8, 4e10, [{}, {"layout": "rrr"}]),
-    (Kind.F64, Kind.F64, 6, 4e10, [{}]),
+_SCALED = {"scales": True, "bias": torch.bfloat16, "out_dtype": torch.bfloat16}
+_RRR, _S8 = {"layout": "rrr"}, {"out_dtype": torch.int8}
+
+# Operands, where the sizes come from, how many problems, the largest m * n * k, and options that they take in turn.
+_SERIES: list[tuple[Kind, Kind, str, int, float, list[dict[str, Any]]]] = [
+    (Kind.BF16, Kind.BF16, "any", 420, 1e11, [{}, {}, _GELU, {}, _RRR, {}, {"grouping": Grouping.ROWS}]),
+    (Kind.S8, Kind.S8, "any", 120, 2e11, [_S8, _S8, _GELU | _S8]),
+    (Kind.F32, Kind.F32, "any", 90, 5e10, [{}, {}, _RRR]),
+    (Kind.FP8_E4M3, Kind.FP8_E4M3, "any", 50, 1e11, [{"scales": True}]),
+    (Kind.F32_STRICT, Kind.F32_STRICT, "any", 80, 1e10, [{}, _RRR]),
+    (Kind.F32_STRICT, Kind.F32_STRICT, "any", 25, 2e10, [{"split_f32": True}]),
+    (Kind.F64, Kind.F64, "any", 50, 1e10, [{}]),
+    (Kind.S4, Kind.S4, "any", 25, 1e11, [{}]),
+    (Kind.BIN, Kind.BIN, "any", 20, 2e11, [{}]),
+    (Kind.BF16, Kind.S8, "any", 60, 3e10, [{"scales": True}]),
+    (Kind.BF16, Kind.S4, "any", 60, 3e10, [{"scale_group": 128}, {"scale_group": 128}, {"scale_group": 64}]),
+    (Kind.BF16, Kind.BF16, "training", 75, 3e11, [{}, {}, _GELU]),
+    (Kind.S8, Kind.S8, "training", 36, 3e11, [_S8, _S8, _GELU | _S8]),
+    (Kind.F32, Kind.F32, "training", 20, 1e11, [{}, _RRR]),
+    (Kind.FP8_E4M3, Kind.FP8_E4M3, "training", 12, 2e11, [{"scales": True}]),
+    (Kind.F32_STRICT, Kind.F32_STRICT, "training", 8, 4e10, [{}, _RRR]),
+    (Kind.F64, Kind.F64, "training", 6, 4e10, [{}]),
+    (Kind.F64, Kind.F64, "training", 20, 1e9, [{}, _RRR]),
+    (Kind.BF16, Kind.BF16, "decoding", 50, 1e11, [{}, {}, _RRR]),
+    (Kind.S8, Kind.S8, "decoding", 20, 1e11, [_S8]),
+    (Kind.BF16, Kind.BF16, "attention", 70, 3e10, [{}]),
+    (Kind.S8, Kind.S8, "any", 40, 1e11, [_SCALED, _SCALED, {}]),
+    (Kind.S8, Kind.S8, "training", 30, 1e11, [_SCALED, _SCALED, {}]),
 ]
 
 
@@ -55,12 +49,11 @@ def sample_problems(device: Device) -> list[Problem]:
     """In a random order, so that a run that is cut short has still seen every family."""
     generator = random.Random(0)
     problems = []
-    for family in _FAMILIES + _ROUND_FAMILIES:
-        a, b, count, most_work, choices = family
+    for a, b, source, count, most_work, choices in _SERIES:
         for index in range(count):
             options = choices[index % len(choices)]
             shapes = _shapes(generator, "grouping" in options, a is not b, 16 * b.packing)
-            shapes = _round_shapes(generator) if family in _ROUND_FAMILIES else shapes
+            shapes = shapes if source == "any" else _round_shapes(generator, source)
             batch, m, n, k = next(shape for shape in shapes if _affordable(*shape, most_work, "grouping" in options))
             problems.append(dense_problem(device, a, b, m, n, k, batch=batch, **options))
     generator.shuffle(problems)
@@ -88,10 +81,17 @@ def _shapes(generator: random.Random, grouped: bool, weights: bool, unit: int) -
             yield 1, size(128, 16384), size(512, 16384, 128), size(256, 16384, 8 * unit)
 
 
-def _round_shapes(generator: random.Random) -> Iterator[tuple[int, int, int, int]]:
+def _round_shapes(generator: random.Random, source: str) -> Iterator[tuple[int, int, int, int]]:
+    def power(least: int, most: int) -> int:
+        return 1 << generator.randint(least, most)
+
     while True:
-        n, k = (generator.choice([4, 4, 5, 6, 7]) << generator.randint(7, 11) for _ in range(2))
-        yield 1, 1 << generator.randint(7, 14), n, k
+        if source == "attention":
+            keys, head = power(5, 11), power(5, 8)
+            yield power(3, 12), power(0, 10), *generator.choice([(keys, head), (head, keys)])
+        else:
+            n, k = (generator.choice([4, 4, 5, 6, 7]) * power(7, 11) for _ in range(2))
+            yield 1, power(7, 14) if source == "training" else power(0, 7), n, k
 
 
 def _affordable(batch: int, m: int, n: int, k: int, most_work: float, grouped: bool) -> bool:

@@ -8,8 +8,9 @@ from ..addressing import shifted
 from ..dependent_launch import await_previous_kernel
 from ..parameters import Epilogue, Extent, Matrix, Pipeline, Table
 from ..schedule import ceil_div, first_cursor, locate
+from .layouts import sums_layout
 from .main_loop import multiply
-from .output import write_part
+from .output import early_vectors, write_part
 from .renamed import barrier
 from .tiles import tiles_and_lanes
 from .windows import describe, fits, table_window, tensor_window
@@ -50,11 +51,13 @@ def consume(
                     descriptors = (describe(descriptors[0], table.origin, epilogue.d, work, rows, cols, block),)
                 window = table_window(descriptors[0], table.origin, epilogue.d, work, rows)
             share = shifted(work, 0 if spec.swap else part * spec.tall, part * spec.tall if spec.swap else 0)
+            zeros = gl.full((spec.tall, spec.wide), 0, gl.float32, sums_layout(spec, pipeline.wide.dtype))
+            vectors = early_vectors(zeros, epilogue, share, spec) if spec.early_vectors else None
             if spec.pingpong:
                 # Barriers count phases modulo 2, so nobody may wait for a stage a whole round early.
                 mbarrier.wait(pipeline.turn.index(consumer), (count // 2 & 1) ^ (1 - consumer))
-            sums = multiply(pipeline, scales, share, position, consumer, spec)
-            stores = write_part(sums, epilogue, descriptors, window, share, staging, stores, consumer, spec)
+            sums = multiply(zeros, pipeline, scales, share, position, consumer, spec)
+            stores = write_part(sums, vectors, epilogue, descriptors, window, share, staging, stores, consumer, spec)
         position += ceil_div(work.depth, spec.tile_k)
         count += 1
     tma.store_wait(0)

@@ -19,10 +19,18 @@ from .ring import advance, place_of
 
 @gluon.jit
 def multiply(
-    pipeline: Pipeline, scales: Matrix, work: Work, first: gl.tensor, consumer: gl.constexpr, spec: gl.constexpr
+    sums: gl.tensor,
+    pipeline: Pipeline,
+    scales: Matrix,
+    work: Work,
+    first: gl.tensor,
+    consumer: gl.constexpr,
+    spec: gl.constexpr,
 ) -> gl.tensor:
-    """A consumer's part of a tile, from the block's `first`th step on. `scales`, if given, has a row for each step."""
-    sums = gl.full((spec.tall, spec.wide), 0, gl.float32, sums_layout(spec, pipeline.wide.dtype))
+    """A consumer's part of a tile, from the block's `first`th step on.
+
+    `sums` holds zeros, and `scales`, if given, has a row for each step.
+    """
     if spec.ieee:
         sums = _without_tensor_cores(sums, pipeline, work, first, consumer, spec)
     elif spec.promote or spec.via_registers:
