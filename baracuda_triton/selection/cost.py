@@ -12,7 +12,7 @@ from .staging import Staged
 
 PREFETCHED_WHOLE = 6_500_000  # bytes of A and B that Hopper brings into L2 before a kernel begins
 _COPY_START_US, _COPY_US_PER_MB = 1.5, 0.4
-_SUM_START_US, _SUM_US_PER_MB, _SUM_US_PER_SLICE = 1.7, 0.45, 0.07
+_SUM_START_US, _SUM_US_PER_MB, _SUM_US_PER_SLICE = 1.3, 0.45, 0.07
 _THROUGH_REGISTERS = 0.1  # as a misfit
 _SEARCH_US = 0.7  # to find a tile's group
 _ACTIVATION_WEIGHT = {None: 0.0, ActivationKind.RELU: 0.1}  # against one that takes an exponential
@@ -110,15 +110,12 @@ def load_of(problem: Problem, config: Config) -> Load:
         tiles=per_sm,
         rounds=rounds,
         busy=tiles / problem.device.sm_count / per_sm,
-        late=overlaps and (config.pingpong or 2 * per_sm > resident),
+        late=overlaps and 2 * tiles > problem.device.sm_count * (1 if config.pingpong else resident),
         cold=overlaps and a.read.nbytes + b.read.nbytes > PREFETCHED_WHOLE,
         steps=steps,
         slowdown=1 + narrow_loads + _transposing(problem, config, a if config.swap else b),
         outside=1 - inside,
-        misfit=sum(share for side, share in shares if side.vectorised and not side.fast)
-        + _surplus(a, b, config) / lines
-        + _THROUGH_REGISTERS
-        * (config.kernel == "tma" and not problem.weight_only and fit.via_registers(problem, config)),
+        misfit=_misfit(problem, config, a, b),
         epilogue=_epilogue_weight(problem, config) if config.split == 1 else 0,
         megabytes=(_read_bytes(a, config.tile_m) + _read_bytes(b, config.tile_n) + written) / 1e6,
         reread=max(0, fetched - a.read.nbytes - b.read.nbytes) / 1e6,
@@ -169,6 +166,16 @@ def _transposing(problem: Problem, config: Config, wide: Staged) -> int:
     tall, _ = config.sides
     wgmma = problem.device.target == 90 and tall >= 64 and problem.arithmetic.math in _NEVER_TRANSPOSED
     return 3 if wgmma and not wide.read.along_k else 0
+
+
+def _misfit(problem: Problem, config: Config, a: Staged, b: Staged) -> float:
+    """The share of a tile's lines that are read the slow way: in the wrong order or type, or in short runs."""
+    lines = _surplus(a, b, config)
+    for side, count in ((a, config.tile_m), (b, config.tile_n)):
+        short_runs = not side.read.along_k and count * side.read.operand.dtype.itemsize < _LINE // 2
+        lines += count * ((side.vectorised and not side.fast) + short_runs)
+    transposed = config.kernel == "tma" and not problem.weight_only and fit.via_registers(problem, config)
+    return lines / (config.tile_m + config.tile_n) + _THROUGH_REGISTERS * transposed
 
 
 def _surplus(a: Staged, b: Staged, config: Config) -> int:

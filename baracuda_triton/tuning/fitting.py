@@ -2,20 +2,25 @@
 
 import collections
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from ..problem import Problem
 from ..selection import Config
 from ..selection.cost import Load, Rates, load_of, price
 
 _RARITY_SURCHARGE = 0.05
+_STEPS = 300
+_NEAR_TIE = 0.02  # the choice is made smooth: an estimate this much higher is picked 1/e times as often
+_CHOICE_WEIGHT = 3  # against the squared errors. Both were set by cross-validation.
 MOST_KERNELS = 12  # that one layer may compile, whatever rows it is given
 # How firmly each rate is held to its prior. Memory costs much the same with any tile, and where it sets the time,
 # a loose fit of it would hide the small differences that matter.
-_PRIOR_WEIGHT = np.array([{"megabyte": 1.5, "start": 0.2, "outside": 0.1}.get(name, 0.05) for name in Rates._fields])
+_PRIOR_WEIGHT = torch.tensor(
+    [{"megabyte": 1.5, "start": 0.2, "outside": 0.1}.get(name, 0.05) for name in Rates._fields]
+)
 
 
 class Sample(NamedTuple):
@@ -26,20 +31,47 @@ class Sample(NamedTuple):
 
 
 def fit_rates(samples: list[Sample], priors: dict[Config, Rates]) -> dict[Config, Rates]:
-    """Least squares on log times. Only the ranking within a problem matters, so each problem gets an offset."""
-    problems, times, loads = _columns(samples)
-    best = np.full(problems.max() + 1, np.inf)
-    np.minimum.at(best, problems, times)
-    weights = np.minimum(1, (1.2 * best[problems] / times) ** 2)  # the contenders count most
-    rows = {tile: np.array([sample.tile == tile for sample in samples]) for tile in priors}
-    rates, offsets, errors = dict(priors), np.zeros(len(best)), np.zeros(len(samples))
-    for _ in range(3):
-        for tile, own in rows.items():
-            load, goal = Load(*loads[own].T), np.log(times[own]) - offsets[problems[own]]
-            rates[tile] = _fit_tile(load, goal, weights[own], priors[tile])
-            errors[own] = np.log(times[own] / price(load, rates[tile]))
-        offsets = np.bincount(problems, weights * errors) / (1 + np.bincount(problems, weights))
-    return {tile: rates[tile] for tile, own in rows.items() if own.any()}
+    """Rates that predict the times and, above all, that pick the fastest config of each problem."""
+    loss = _Loss(samples, list(priors))
+    start = torch.tensor(list(priors.values())).log()
+    with torch.enable_grad():
+        moved = torch.zeros_like(start, requires_grad=True)
+        optimizer = torch.optim.Adam([moved], lr=0.05)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _STEPS)
+        for _ in range(_STEPS):
+            optimizer.zero_grad()
+            (loss((start + moved).exp()) + (_PRIOR_WEIGHT * moved).square().sum()).backward()
+            optimizer.step()
+            schedule.step()
+    measured = {sample.tile for sample in samples}
+    fitted = zip(priors, (start + moved).exp().tolist(), strict=True)
+    return {tile: Rates(*(float(f"{rate:.3g}") for rate in rates)) for tile, rates in fitted if tile in measured}
+
+
+class _Loss:
+    """The squared error of the log times, and the time lost by choosing configs by their estimates."""
+
+    def __init__(self, samples: list[Sample], tiles: list[Config]) -> None:
+        self._problems, times, loads = map(torch.from_numpy, _columns(samples))
+        self._tiles = torch.tensor([tiles.index(sample.tile) for sample in samples])
+        self._load, self._times = Load(*loads.float().T.contiguous()), times.log().float()
+        self._lost = self._times - self._each_problem(self._times, "amin")
+        self._weights = (1.2 / self._lost.exp()).clamp(max=1) ** 4  # the contenders count most
+
+    def __call__(self, rates: torch.Tensor) -> torch.Tensor:
+        estimates = price(self._load, Rates(*rates.T[:, self._tiles])).log()
+        errors = self._times - estimates
+        # An error that all of a problem's configs share changes no choice, so it counts as that of one sample.
+        total = self._each_problem(self._weights, "sum")
+        shared = self._each_problem(self._weights * errors, "sum") / (1 + total)
+        squares = self._weights * ((errors - shared) ** 2 + shared**2 / total)
+        odds = ((self._each_problem(estimates.detach(), "amin") - estimates) / _NEAR_TIE).exp()
+        return (squares + _CHOICE_WEIGHT * self._lost * odds / self._each_problem(odds, "sum")).sum()
+
+    def _each_problem(self, values: torch.Tensor, reduction: str) -> torch.Tensor:
+        """For each sample, the reduction over the samples of its problem."""
+        reduced = torch.zeros_like(values).scatter_reduce(0, self._problems, values, reduction, include_self=False)
+        return reduced[self._problems]
 
 
 def choose_tiles(
@@ -98,26 +130,3 @@ def _columns(samples: list[Sample]) -> tuple[np.ndarray, np.ndarray, np.ndarray]
     problems = [numbers.setdefault(sample.problem, len(numbers)) for sample in samples]
     loads = [load_of(sample.problem, sample.config) for sample in samples]
     return np.array(problems), np.array([sample.microseconds for sample in samples]), np.array(loads, dtype=float)
-
-
-def _fit_tile(load: Load, log_times: np.ndarray, weights: np.ndarray, prior: Rates) -> Rates:
-    start = np.log(prior)
-
-    def residuals(x: np.ndarray) -> np.ndarray:
-        errors = np.log(price(load, Rates(*np.exp(x)))) - log_times
-        return np.r_[weights * errors, _PRIOR_WEIGHT * (x - start)]
-
-    return Rates(*(float(f"{rate:.3g}") for rate in np.exp(_least_squares(residuals, start))))
-
-
-def _least_squares(residuals: Callable[[np.ndarray], np.ndarray], x: np.ndarray) -> np.ndarray:
-    """Levenberg-Marquardt."""
-    damping, identity, current = 1e-3, np.eye(len(x)), residuals(x)
-    for _ in range(30):
-        slopes = np.stack([(residuals(x + 1e-4 * unit) - current) / 1e-4 for unit in identity], 1)
-        trial = x - np.linalg.solve(slopes.T @ slopes + damping * identity, slopes.T @ current).clip(-1, 1)
-        if np.linalg.norm(after := residuals(trial)) < np.linalg.norm(current):
-            x, current, damping = trial, after, damping / 3
-        else:
-            damping *= 10
-    return x
