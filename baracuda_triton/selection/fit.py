@@ -93,8 +93,10 @@ def _tma_obstacle(problem: Problem, config: Config) -> str | None:
         return "gate and up must lie in one thread's registers, and each be whole boxes of B"
     if problem.preactivation and problem.preactivation.dtype != problem.d.dtype:
         return "both results must have one type"
-    if max(problem.m, problem.n, problem.k) >= SIZE_LIMIT // 2:
-        return "its coordinates need sizes below 2^30"
+    if problem.preactivation and problem.grouping is Grouping.TABLE:
+        return "it stores one result for each group of a table"
+    if max(problem.m, problem.n, problem.k, tile_count(problem, config)) >= SIZE_LIMIT // 2:
+        return "its coordinates need sizes, and a number of tiles, below 2^30"
     if problem.k == 0 or (config.split == 1 and sums_in_runs(problem)):
         return "K is empty, or its sum could overflow"
     return None
@@ -128,7 +130,8 @@ def is_persistent(problem: Problem, config: Config) -> bool:
     """Whether a pointer block takes many tiles: those of groups are counted on the device, and tiny ones are quicker
     to multiply than to start."""
     tiny = config.tile_m * config.tile_n <= 256 and config.tile_k <= 32 and config.warps == 1
-    return problem.grouping is not Grouping.NONE or tiny
+    countable = tile_count(problem, config) < SIZE_LIMIT // 2  # the loop steps past the last tile in 32 bits
+    return problem.grouping is not Grouping.NONE or (tiny and countable)
 
 
 def exact_depth(problem: Problem) -> int:

@@ -77,6 +77,12 @@ def test_a_few_kernels_serve_every_m(card, most):
     assert len({launch.kernel for plan in plans for launch in plan.launches}) <= most
 
 
+@pytest.mark.parametrize("card", ["sm80", "sm90"])
+def test_no_block_counts_its_tiles_past_32_bits(card):
+    problem = dense_problem(KNOWN_GPUS[card], Kind.F16, Kind.F16, 1, 1, 1, batch=2**31 - 1)
+    assert [launch.blocks for launch in plan_for(problem).launches] == [problem.batch]
+
+
 def test_a_tile_too_large_for_the_card_is_refused():
     config = Config("pointer", 128, 256, 64, warps=8, stages=3)
     large, small = (dense_problem(KNOWN_GPUS[card], Kind.F16, Kind.F16, 1024, 1024, 1024) for card in ("sm80", "sm86"))
