@@ -48,7 +48,9 @@ class Spec:
     ieee: bool = False  # f32 multiply-adds in place of `wgmma`
     via_registers: bool = False  # the tall operand is widened or transposed on its way to `wgmma`
     piece: int = 0  # how much of the wide side is staged for one store
-    early_vectors: bool = False  # there are registers to hold the bias and scales through the main loop
+    # The epilogue's loads come as early as registers allow: before the main loop, together after it, or piece by piece.
+    early_vectors: bool = False
+    loads_together: bool = False
     loop_pieces: bool = False  # unrolled, the activation would overflow the instruction cache
 
     @property

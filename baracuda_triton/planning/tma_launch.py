@@ -23,6 +23,7 @@ from .product import (
     input_matrices,
     launch_of,
 )
+from .results import Results
 
 _GEMM = DeviceFunction("hopper.tma_gemm", "tma_gemm")
 _STREAMED_RESULTS = 100_000_000  # twice L2: they cannot stay there, and would only push the operands out
@@ -33,6 +34,7 @@ _REGISTERS = {1: 128, 2: 168}  # for each thread at the start, by consumers; one
 def tma_launch(product: Product) -> Launch:
     problem, config, a, b, results, promote = product
     a_matrix, b_matrix = input_matrices(product)
+    together = _loads_together(results, config)
     spec = replace(
         base_spec(problem, config.tile_m, config.tile_n, results),
         tile_k=config.tile_k,
@@ -48,7 +50,8 @@ def tma_launch(product: Product) -> Launch:
         b_coding=b_matrix.coding if problem.weight_only else 0,
         overlap_edges="c" not in results.operands,
         piece=fit.store_piece(problem, config),
-        early_vectors=results.final and _holds_vectors(problem, config),
+        early_vectors=together and results.final and _holds_vectors(problem, config),
+        loads_together=together,
         loop_pieces=fit.loops_pieces(problem, config),
     )
     in_table = problem.grouping is Grouping.TABLE
@@ -79,6 +82,12 @@ def tma_launch(product: Product) -> Launch:
     return replace(launch, scratch=Place("workspace")) if in_table else launch
 
 
+def _loads_together(results: Results, config: Config) -> bool:
+    """Whether a warp group has registers for all that its epilogue loads. C never fits."""
+    vectors = results.operands.keys() & {"bias", "scale_a", "scale_b"}
+    return "c" not in results.operands and (max(fit.part_shape(config)) <= 128 or len(vectors) <= 1)
+
+
 def _holds_vectors(problem: Problem, config: Config) -> bool:
     """Whether a warp group has registers to load the bias and scales before its sums."""
     tall, wide = fit.part_shape(config)
@@ -86,7 +95,7 @@ def _holds_vectors(problem: Problem, config: Config) -> bool:
     along_wide = sum(bool(vector.row_stride if config.swap else vector.col_stride) for vector in vectors)
     busy = fit.promotes(problem) or problem.arithmetic.math is MathPrecision.F32 or fit.via_registers(problem, config)
     registers = tall * wide // 128 * (2 if busy else 1) + along_wide * wide // 4
-    plain = not problem.c and not any(vector.row_stride and vector.col_stride for vector in vectors)
+    plain = not any(vector.row_stride and vector.col_stride for vector in vectors)
     return bool(vectors) and plain and registers <= _HELD_REGISTERS
 
 

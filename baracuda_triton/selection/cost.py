@@ -14,6 +14,7 @@ PREFETCHED_WHOLE = 6_500_000  # bytes of A and B that Hopper brings into L2 befo
 _COPY_START_US, _COPY_US_PER_MB = 1.5, 0.4
 _SUM_START_US, _SUM_US_PER_MB, _SUM_US_PER_SLICE = 1.3, 0.45, 0.07
 _THROUGH_REGISTERS = 0.1  # as a misfit
+_SINGLE_STORE_US = 1.4e-4  # for an element
 _SEARCH_US = 0.7  # to find a tile's group
 _ACTIVATION_WEIGHT = {None: 0.0, ActivationKind.RELU: 0.1}  # against one that takes an exponential
 _NEVER_TRANSPOSED = (MathPrecision.TF32, MathPrecision.INT8, MathPrecision.FP8)
@@ -56,7 +57,7 @@ class Load(NamedTuple):
     epilogue: Any
     megabytes: Any
     reread: Any
-    extra_us: Any  # packing, summing slices and finding groups
+    extra_us: Any  # packing, summing slices, finding groups and unaligned stores
 
 
 def price(load: Load, rates: Rates) -> Any:
@@ -95,6 +96,7 @@ def load_of(problem: Problem, config: Config) -> Load:
     extra_us = sum(_copy_us(operand) for operand in (a, b) if operand.nbytes)
     if partials := fit.partial_bytes(problem, config):
         extra_us += _SUM_START_US + _SUM_US_PER_MB * partials / 1e6 + _SUM_US_PER_SLICE * config.split
+    extra_us += per_sm * _single_stores_us(problem, config)
     if problem.grouping is not Grouping.NONE:
         extra_us += _SEARCH_US * (rounds if config.kernel == "pointer" else 1)
     results = (
@@ -105,6 +107,9 @@ def load_of(problem: Problem, config: Config) -> Load:
     )
     narrow_loads = sum(share * _single_loads(side, config) for side, share in shares if not side.vectorised)
     written = results * _short_runs(config.tile_n * problem.d.dtype.itemsize if n > config.tile_n else _LINE, 40)
+    moved = _read_bytes(a, config.tile_m) + _read_bytes(b, config.tile_n)
+    if fit.in_parts(problem, config):  # six products of parts, in three launches that add to the same sums
+        moved = 6 * moved + 4 * fit.partial_bytes(problem, config)
     fetched = tiles * steps * inside * fit.stage_bytes(problem, config) / fit.unroll(problem, config)
     return Load(
         tiles=per_sm,
@@ -116,8 +121,8 @@ def load_of(problem: Problem, config: Config) -> Load:
         slowdown=1 + narrow_loads + _transposing(problem, config, a if config.swap else b),
         outside=1 - inside,
         misfit=_misfit(problem, config, a, b),
-        epilogue=_epilogue_weight(problem, config) if config.split == 1 else 0,
-        megabytes=(_read_bytes(a, config.tile_m) + _read_bytes(b, config.tile_n) + written) / 1e6,
+        epilogue=_epilogue_weight(problem) if config.split == 1 else 0,
+        megabytes=(moved + written) / 1e6,
         reread=max(0, fetched - a.read.nbytes - b.read.nbytes) / 1e6,
         extra_us=extra_us,
     )
@@ -198,14 +203,20 @@ def _copy_us(staged: Staged) -> float:
     return _COPY_START_US + _COPY_US_PER_MB * (staged.source.nbytes + staged.nbytes) / 1e6
 
 
-def _epilogue_weight(problem: Problem, config: Config) -> float:
+def _epilogue_weight(problem: Problem) -> float:
     weight = _ACTIVATION_WEIGHT.get(problem.activation, 1) / (2 if problem.gated else 1)
     weight += 0.1 * sum(vector is not None for vector in (problem.bias, problem.scale_a, problem.scale_b))
     weight += 0.15 * max(0, problem.d.dtype.itemsize - problem.a.dtype.itemsize)
-    weight += sum(matrix is not None for matrix in (problem.c, problem.preactivation))
+    return weight + sum(matrix is not None for matrix in (problem.c, problem.preactivation))
+
+
+def _single_stores_us(problem: Problem, config: Config) -> float:
+    """More for a tile whose rows of D are unaligned. No product hides it: beside one, TMA's kernel stores slower."""
     vector = vector_length(problem.d)
-    if vector == 1 or problem.width % vector or problem.grouping is Grouping.COLUMNS:
-        # Stores of single elements, which suffer where a staged piece has short rows.
-        run = fit.store_piece(problem, config) if config.kernel == "tma" and not config.swap else 64
-        return weight + 1.5 * max(1, 64 / run) ** 2
-    return weight
+    if config.split > 1 or (vector > 1 and problem.width % vector == 0 and problem.grouping is not Grouping.COLUMNS):
+        return 0
+    slowdown = 1.0
+    if config.kernel == "tma":
+        short_rows = 1 if config.swap else max(1, 32 / fit.store_piece(problem, config))
+        slowdown = resident_tiles(problem, config) * short_rows
+    return _SINGLE_STORE_US * slowdown * min(problem.m, config.tile_m) * min(problem.n, config.tile_n)

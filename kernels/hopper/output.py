@@ -41,8 +41,7 @@ def write_part(
     pieces = ()
     for index in gl.static_range(gl.constexpr(spec.pieces)):
         piece = (cuts[index], cuts[spec.pieces + index]) if spec.gated else (cuts[index],)
-        # Before the first barrier, all loads of bias and scales can be in flight together. C would not fit.
-        if epilogue.c is None:
+        if spec.loads_together:  # before the first barrier, so that they are all in flight
             piece = _inputs(piece, vectors[index] if spec.early_vectors else None, epilogue, work, index, spec)
         pieces += (piece,)
     own: gl.constexpr = 2 * consumer
@@ -79,7 +78,7 @@ def _write_piece(
     stores: gl.tensor,
     spec: gl.constexpr,
 ) -> gl.tensor:
-    inputs = piece if epilogue.c is None else _inputs(piece, None, epilogue, work, index, spec)
+    inputs = piece if spec.loads_together else _inputs(piece, None, epilogue, work, index, spec)
     at = work_of(work, index, spec)
     result, preactivations = activate(inputs, epilogue, at, spec)
     for half in gl.static_range(len(preactivations)):

@@ -12,10 +12,12 @@ from baracuda_triton.problem import ARITHMETIC, Grouping
 from baracuda_triton.problem.device import KNOWN_GPUS
 from baracuda_triton.problem.sides import sides_of
 from baracuda_triton.selection import Config, can_run, fit
+from baracuda_triton.selection.cost import resident_tiles
 from baracuda_triton.selection.shipped_tables import shipped_table
 from baracuda_triton.verification import dense_problem
 from baracuda_triton.vocabulary.kinds import ArchSku
 from baracuda_triton.vocabulary.kinds import ElementKind as Kind
+from tests.compile.cases import needs_hopper_kernels
 
 sizes = st.integers(0, 16).flatmap(lambda bits: st.integers(1, 2**bits))
 
@@ -87,6 +89,13 @@ def test_a_tile_too_large_for_the_card_is_refused():
     config = Config("pointer", 128, 256, 64, warps=8, stages=3)
     large, small = (dense_problem(KNOWN_GPUS[card], Kind.F16, Kind.F16, 1024, 1024, 1024) for card in ("sm80", "sm86"))
     assert can_run(large, config) and not can_run(small, config)
+
+
+@needs_hopper_kernels
+@pytest.mark.parametrize(("m", "n", "k"), [(4096, 50257, 768), (9001, 1767, 1280)])
+def test_unaligned_rows_of_d_are_not_stored_beside_a_product(m, n, k):
+    problem = dense_problem(KNOWN_GPUS["sm90"], Kind.BF16, Kind.BF16, m, n, k)
+    assert resident_tiles(problem, plan_for(problem).config) == 1
 
 
 def test_few_tiles_with_a_long_k_are_split():
