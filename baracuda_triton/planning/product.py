@@ -74,9 +74,9 @@ def in_slices(extent: Extent, product: Product) -> Extent:
 
 def group_scales(problem: Problem) -> Matrix | None:
     """The scales that the main loop applies: a row for each group of K."""
-    return (
-        matrix_argument(Located(problem.scale_b, Place("scale_b"))) if problem.scale_group and problem.scale_b else None
-    )
+    if problem.scale_group and problem.scale_b:
+        return matrix_argument(Located(problem.scale_b, Place("scale_b")))
+    return None
 
 
 def input_matrices(product: Product) -> tuple[Matrix, Matrix]:

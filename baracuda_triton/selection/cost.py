@@ -15,6 +15,8 @@ _COPY_START_US, _COPY_US_PER_MB = 1.5, 0.4
 _SUM_START_US, _SUM_US_PER_MB, _SUM_US_PER_SLICE = 1.3, 0.45, 0.07
 _THROUGH_REGISTERS = 0.1  # as a misfit
 _SINGLE_STORE_US = 1.4e-4  # for an element
+# Calibration stops short of this K. Beyond it, a tile that rereads more took nearly twice its estimate.
+_LONG_K, _LONG_K_US_PER_MB = 65536, 0.02
 _SEARCH_US = 0.7  # to find a tile's group
 _ACTIVATION_WEIGHT = {None: 0.0, ActivationKind.RELU: 0.1}  # against one that takes an exponential
 _NEVER_TRANSPOSED = (MathPrecision.TF32, MathPrecision.INT8, MathPrecision.FP8)
@@ -57,7 +59,7 @@ class Load(NamedTuple):
     epilogue: Any
     megabytes: Any
     reread: Any
-    extra_us: Any  # packing, summing slices, finding groups and unaligned stores
+    extra_us: Any  # what is priced alike for every tile: packing, summing slices, finding groups and so on
 
 
 def price(load: Load, rates: Rates) -> Any:
@@ -111,6 +113,9 @@ def load_of(problem: Problem, config: Config) -> Load:
     if fit.in_parts(problem, config):  # six products of parts, in three launches that add to the same sums
         moved = 6 * moved + 4 * fit.partial_bytes(problem, config)
     fetched = tiles * steps * inside * fit.stage_bytes(problem, config) / fit.unroll(problem, config)
+    reread = max(0, fetched - a.read.nbytes - b.read.nbytes) / 1e6
+    if k > _LONG_K:
+        extra_us += _LONG_K_US_PER_MB * reread
     return Load(
         tiles=per_sm,
         rounds=rounds,
@@ -123,7 +128,7 @@ def load_of(problem: Problem, config: Config) -> Load:
         misfit=_misfit(problem, config, a, b),
         epilogue=_epilogue_weight(problem) if config.split == 1 else 0,
         megabytes=(moved + written) / 1e6,
-        reread=max(0, fetched - a.read.nbytes - b.read.nbytes) / 1e6,
+        reread=reread,
         extra_us=extra_us,
     )
 

@@ -98,6 +98,12 @@ def test_unaligned_rows_of_d_are_not_stored_beside_a_product(m, n, k):
     assert resident_tiles(problem, plan_for(problem).config) == 1
 
 
+@needs_hopper_kernels
+def test_a_very_long_k_takes_the_tile_that_rereads_least():
+    config = plan_for(dense_problem(KNOWN_GPUS["sm90"], Kind.BF16, Kind.BF16, 512, 512, 327680)).config
+    assert config.tile_m * config.tile_n >= 128 * 256
+
+
 def test_few_tiles_with_a_long_k_are_split():
     problem = dense_problem(KNOWN_GPUS["sm80"], Kind.F16, Kind.F16, 64, 64, 65536, out_dtype=torch.float32)
     assert fit.tile_count(problem, plan_for(problem).config) >= problem.device.sm_count // 2
