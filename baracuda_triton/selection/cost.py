@@ -15,7 +15,7 @@ _COPY_START_US, _COPY_US_PER_MB = 1.5, 0.4
 _SUM_START_US, _SUM_US_PER_MB, _SUM_US_PER_SLICE = 1.3, 0.45, 0.07
 _THROUGH_REGISTERS = 0.1  # as a misfit
 _SINGLE_STORE_US = 1.4e-4  # for an element
-# Calibration stops short of this K. Beyond it, a tile that rereads more took nearly twice its estimate.
+# Calibration stops short of this K. Beyond it, a tile that rereads more took 1.6 times its estimate.
 _LONG_K, _LONG_K_US_PER_MB = 65536, 0.02
 _SEARCH_US = 0.7  # to find a tile's group
 _ACTIVATION_WEIGHT = {None: 0.0, ActivationKind.RELU: 0.1}  # against one that takes an exponential
