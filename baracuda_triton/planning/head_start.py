@@ -7,6 +7,7 @@ import torch
 from ..kernels.parameters import HeadStart
 from ..launch.arguments import Integer, Place, Pointer
 from ..problem import ALIGNMENT, Grouping, Operand, Problem
+from ..problem.overlap import Window
 from ..problem.sides import ceil_div, round_up
 from ..selection.cost import PREFETCHED_WHOLE
 from ..vocabulary.kinds import ArchSku
@@ -69,8 +70,8 @@ def _vector_sizes(problem: Problem) -> dict[Place, int]:
 
 def _dense_bytes(problem: Problem, operand: Operand, rows: int, cols: int) -> int:
     """The bytes from an operand's first element to its last; 0 unless they are known, aligned and mostly its own."""
+    shape = problem.outer, problem.batch, rows, cols
     strides = operand.outer_stride, operand.batch_stride, operand.row_stride, operand.col_stride
-    axes = list(zip((problem.outer, problem.batch, rows, cols), strides, strict=True))
-    span = 1 + sum((size - 1) * stride for size, stride in axes)
-    dense = rows * cols > 0 and span <= 1.25 * math.prod(size for size, stride in axes if stride)
-    return span * operand.dtype.itemsize if dense and operand.aligned and problem.grouping is not Grouping.TABLE else 0
+    span = Window(0, operand.dtype.itemsize, shape, strides).nbytes
+    own = operand.dtype.itemsize * math.prod(size for size, stride in zip(shape, strides, strict=True) if stride)
+    return span if span <= 1.25 * own and operand.aligned and problem.grouping is not Grouping.TABLE else 0

@@ -7,6 +7,7 @@ import torch
 from ..kernels.parameters import E4M3, E5M2, FROM_TABLE, RAGGED_ROWS, S4, U4, Matrix
 from ..launch.arguments import Descriptor, Integer, Place, Pointer
 from ..problem import ALIGNMENT, Operand
+from ..problem.overlap import Window
 from ..problem.sides import round_up
 from ..vocabulary.kinds import ElementKind
 
@@ -50,15 +51,21 @@ def size_argument(value: int, unit: int = 1, bits: int = 32) -> Integer:
 def descriptor_argument(located: Located, shape: tuple[int, ...], block: list[int], ragged: bool) -> Descriptor:
     """TMA's view of a row-major operand of shape (outer, batch, rows, cols). `hopper.windows` explains `ragged`."""
     operand, place, in_table = located
-    leading, size, many = operand.row_stride, operand.dtype.itemsize, RAGGED_ROWS.value
-    if in_table:  # a guess at the lines, which the kernel replaces where it is wrong
-        length = round_up(shape[-1], ALIGNMENT // size)
-        steps = (ALIGNMENT * many // size, ALIGNMENT // size, length, 1)
-        return Descriptor(Place("workspace"), (many, many, many, length), steps, 0, operand.dtype, tuple(block))
+    if in_table:
+        return _table_descriptor(operand.dtype, shape[-1], block)
+    leading, many = operand.row_stride, RAGGED_ROWS.value
     strides = (operand.outer_stride, operand.batch_stride, leading, 1)
     dimensions = [(size, stride) if stride else (1, leading) for size, stride in zip(shape, strides, strict=True)]
-    span = operand.dtype.itemsize * (1 + sum((size - 1) * stride for size, stride in dimensions))
+    span = Window(0, operand.dtype.itemsize, shape, strides).nbytes
     if ragged:
         dimensions[:3] = (many + 1, 2**64 // many - leading), (many + 1, leading), (many, leading)
     sizes, steps = zip(*dimensions, strict=True)
     return Descriptor(place, sizes, steps, span, operand.dtype, tuple(block))
+
+
+def _table_descriptor(dtype: torch.dtype, typical_length: int, block: list[int]) -> Descriptor:
+    """A guess at a table's lines, which the kernel replaces where it is wrong: see `hopper.windows.table_window`."""
+    vector, many = ALIGNMENT // dtype.itemsize, RAGGED_ROWS.value
+    length = round_up(typical_length, vector)
+    shape, strides = (many, many, many, length), (many * vector, vector, length, 1)
+    return Descriptor(Place("workspace"), shape, strides, 0, dtype, tuple(block))

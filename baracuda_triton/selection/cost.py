@@ -111,7 +111,7 @@ def load_of(problem: Problem, config: Config) -> Load:
     written = results * _short_runs(config.tile_n * problem.d.dtype.itemsize if n > config.tile_n else _LINE, 40)
     moved = _read_bytes(a, config.tile_m) + _read_bytes(b, config.tile_n)
     if fit.in_parts(problem, config):  # six products of parts, in three launches that add to the same sums
-        moved = 6 * moved + 4 * fit.partial_bytes(problem, config)
+        moved = 6 * moved + 4 * partials
     fetched = tiles * steps * inside * fit.stage_bytes(problem, config) / fit.unroll(problem, config)
     reread = max(0, fetched - a.read.nbytes - b.read.nbytes) / 1e6
     if k > _LONG_K:
