@@ -6,6 +6,8 @@ import difflib
 import json
 import os
 import re
+import shutil
+import tempfile
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
@@ -19,34 +21,113 @@ _SIZES = ("m", "n", "k")
 _COLUMNS = tuple(field.name for field in dataclasses.fields(Shape))
 _TRUTH = dict.fromkeys(("true", "yes", "y", "1"), True) | dict.fromkeys(("false", "no", "n", "0"), False)
 
+# Patterns for the words of a title that is no field. `_remedy` tries them in this order: batch_time is a remark,
+# batch_count changes the product, and call_count is a label.
+_REMARKS = r"^note|(notes?|comments?|\w*time|latency|[mnuµμ]s|[mu]?sec(ond)?s?|[gt]?flops?( s)?|speedup)$"
+_REMEDIES = {
+    r"ld[a-e]|strides?\w?|align\w*|alpha|spars\w+": "a list cannot say this, so use a recording or delete the column",
+    r"trans(pose[ds]?)?\w?|[ab] t|(t|op) ?[ab]|\w*major|layouts?": (
+        "write a column layout with r or c for row- or column-major A (m x k), B (k x n) and D, as in rcr; "
+        "BLAS's and DeepBench's transposes NN, NT, TN and TT are ccc, crc, rcc and rrc"
+    ),
+    r"\w*dtypes?|(\w|in|out|input|output|data|compute|weights?) ?type|prec(ision)?|w?bits|quant(i[sz]\w+)?": (
+        "write types such as f16, s8 or e4m3 in dtype (A), b_dtype (B, the weights) and out_dtype"
+    ),
+    r"^b$|bs|bsz|\w*batch\w*|(gemm|matrix|problem) count": "write the number of equal products in one call as batch",
+    r"\w*(group|expert)(s|size|count)?": "write a number of experts as groups, a quantisation group as scale_group",
+    r"\w*bias|act|activations?|epilogue|gated|\w*scal(es?|ed|ing)\w?|beta|residual": (
+        "write true or false in bias, gated, scales or c (a beta other than 0), and a name such as gelu in activation"
+    ),
+}
+_LABELS = (
+    r"^unnamed 0$|(\w*name|id|model|network|layer|module|label|tag|note|comment|remark|description|source|set|suite"
+    r"|family|case|index|idx|no|row|rank|step|seed|date|year|version|commit|cuda|gpu|device|arch|cu|count|n?call"
+    r"|freq(uency)?|occurrence|invocation|repeat|rep|iter(ation)?|run|\w*time|latency|[mnuµμ]s|duration|cycle|mean|avg"
+    r"|median|[gt]?flop|top|throughput|bandwidth|bw|memory|param|byte|[kmgt]i?bp?|percent|pct|share|priority|err(or)?"
+    r"|status|ok|passed|kernel|tile|warp|stage|split ?k)s?"
+)
+# Cells that give away a column whose title says nothing: whole numbers, flags, transposes, types and epilogues.
+_SETTINGS = (
+    r"^(\d+( 0+)?|true|false|yes|y|on|off|[ntrc]{1,3})$|(bf|fp?|tf|[isu]|u?int|b?float)(4|8|16|32|64)|half|float|double"
+    r"|e\dm\d\w*|w\d+a\d+|[rc]{3}|(re|ge|si|swig|geg)lu|bias|batched|bmm|grouped|transposed?|(row|col\w*) ?major"
+    r"|\d+ ?bits?|per (tensor|token|channel)"
+)
+
 
 def read_shapes(path: str | os.PathLike[str]) -> list[Shape]:
     """The distinct shapes in a file, in order. An empty cell, or a missing column, means the field's default."""
-    lines = _lines_of(path)
-    start, delimiter = _find_header(path, lines)
-    rows = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
-    shapes = []
-    try:
-        header = _header(path, next(rows))
-        for row in rows:
-            cells = [cell.strip() for cell in row]
-            if any(cells) and not cells[0].startswith("# ") and list(map(_column, cells)) != header:
-                shapes.append(_shape(header, cells, delimiter))
-    except (BaracudaError, csv.Error) as error:
-        raise InvalidProblemError(f"{path}, line {start + rows.line_num}: {error}") from None
+    shapes, ignored = _read(path)
     if not shapes:
         raise InvalidProblemError(f"{path} has no shapes below its header")
+    if ignored:
+        warnings.warn(f"{path}: ignoring columns that are not fields of a shape: {', '.join(ignored)}", stacklevel=2)
     return list(dict.fromkeys(shapes))
 
 
 def write_shapes(path: str | os.PathLike[str], shapes: Iterable[Shape]) -> None:
-    """Write the distinct shapes, with only the columns that they need."""
+    """Write the distinct shapes, with only the columns that they need. The old list stays until the new is whole."""
     shapes = list(dict.fromkeys(shapes))
     needed = [field.name for field in OPTIONS if any(getattr(shape, field.name) != field.default for shape in shapes)]
-    with open(path, "w", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, list(dict.fromkeys([*_SIZES, "dtype", *needed])), extrasaction="ignore")
-        writer.writeheader()
-        writer.writerows(map(dataclasses.asdict, shapes))
+    target = writable_list(path)
+    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+        draft = Path(folder, target.name)
+        with draft.open("w", newline="", encoding="utf-8") as file:
+            writer = csv.DictWriter(file, list(dict.fromkeys([*_SIZES, "dtype", *needed])), extrasaction="ignore")
+            writer.writeheader()
+            writer.writerows(map(dataclasses.asdict, shapes))
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, draft)
+        draft.replace(target)
+
+
+def writable_list(path: str | os.PathLike[str]) -> Path:
+    """The file behind any links, provided that it can be written and holds nothing other than a shape list."""
+    target = Path(os.path.realpath(path))
+    try:
+        tempfile.TemporaryFile(dir=target.parent).close()
+        if os.path.lexists(target) and not (target.is_file() and os.access(target, os.W_OK)):
+            raise InvalidProblemError("it is read-only, or not a regular file")
+        if target.exists() and target.stat().st_size:
+            shapes, ignored = _read(target)
+            if ignored and not shapes:
+                raise InvalidProblemError("it is not a shape list")
+    except OSError as error:
+        raise InvalidProblemError(f"cannot write the shape list {path} in {target.parent}: {error.strerror}") from None
+    except InvalidProblemError as error:
+        raise InvalidProblemError(f"will not replace {path}, so name another file: {error}") from None
+    return target
+
+
+def _read(path: str | os.PathLike[str]) -> tuple[list[Shape], list[str]]:
+    """Each row's shape, and the names of the columns that were ignored."""
+    lines = _lines_of(path)
+    start, delimiter = _find_header(path, lines)
+    rows = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
+    shapes, table = [], []
+    try:
+        titles = next(rows)
+        header = _header(titles)
+        for row in rows:
+            cells = [cell.strip() for cell in row]
+            if any(cells) and not cells[0].startswith("# ") and list(map(_column, cells)) != header:
+                shapes.append(_shape(header, cells, delimiter))
+                table.append(cells)
+    except (BaracudaError, csv.Error) as error:
+        raise InvalidProblemError(f"{path}, line {start + rows.line_num}: {error}") from None
+    faults = [
+        f"\n  column {index + 1} ({title.strip() or 'no title'}): {remedy}"
+        for index, title in enumerate(titles)
+        if header[index] not in _COLUMNS
+        and (remedy := _remedy(title, [cells[index] for cells in table if any(cells[index : index + 1])]))
+    ]
+    if faults:
+        raise InvalidProblemError(
+            f"{path}, line {start + 1}: these columns may change the product, and are not fields of a shape. "
+            f"Replace each, or begin its title with note_ to have it ignored.{''.join(faults)}"
+        )
+    return shapes, [name for name in header if name and name not in _COLUMNS]
 
 
 def _lines_of(path: str | os.PathLike[str]) -> list[str]:
@@ -66,31 +147,62 @@ def _find_header(path: str | os.PathLike[str], lines: list[str]) -> tuple[int, s
     for index, line in enumerate(lines):
         for delimiter in ",;\t|":
             if not line.startswith("# ") and set(_SIZES) <= set(map(_column, line.split(delimiter))):
+                _check_titles(path, lines[:index], delimiter)
                 return index, delimiter
     raise InvalidProblemError(f"{path} is not a shape list: it must be a CSV file with columns called m, n and k")
+
+
+def _check_titles(path: str | os.PathLike[str], lines: list[str], delimiter: str) -> None:
+    """Sorting a sheet can leave shapes above the header, where they would pass for titles."""
+    for number, line in enumerate(lines, 1):
+        sizes = [cell for cell in line.split(delimiter) if re.fullmatch(r"\d[\d.,_]*", _column(cell))]
+        if len(sizes) >= len(_SIZES) and not line.startswith("# "):
+            raise InvalidProblemError(f"{path}, line {number}: move this row below the header, or begin it with '# '")
 
 
 def _column(title: str) -> str:
     return re.sub(r"[\s-]+", "_", title.replace('"', "").strip().lower())
 
 
-def _header(path: str | os.PathLike[str], titles: list[str]) -> list[str]:
+def _header(titles: list[str]) -> list[str]:
     header = list(map(_column, titles))
     for name in _COLUMNS:
         if header.count(name) > 1:
             raise InvalidProblemError(f"there are {header.count(name)} columns called {name}")
-    others = [name for name in header if name and name not in _COLUMNS]
-    for name in others:
-        for meant in difflib.get_close_matches(name, _COLUMNS, n=1, cutoff=0.8):
-            raise InvalidProblemError(f"there is no field called {name}: rename that column, to {meant} if it is that")
-    if others:
-        warnings.warn(f"{path}: ignoring columns that are not fields of a shape: {', '.join(others)}", stacklevel=3)
     return header
+
+
+def _remedy(title: str, cells: list[str]) -> str | None:
+    """What to write in place of a column that is no field, or None if the products are the same without it."""
+    if not cells or title.strip() == "#" or _mentions(title, _REMARKS):
+        return None
+    if not _column(title):
+        row_numbers = cells == list(map(str, range(len(cells))))  # as pandas saves them
+        return None if row_numbers else f"it holds {cells[0]!r}, so give it a title"
+    for pattern, remedy in _REMEDIES.items():
+        if _mentions(title, pattern):
+            return remedy
+    for meant in difflib.get_close_matches(_column(title), _COLUMNS, n=1, cutoff=0.8):
+        return f"rename it to {meant} if it is that"
+    if _mentions(title, _LABELS) or any(re.fullmatch(r"\d*(\.|,(?!\d{3}$))\d*[1-9]\d*", cell) for cell in cells):
+        return None  # fractions are measurements
+    for cell in cells:
+        if _mentions(cell, _SETTINGS):
+            return f"it holds {cell!r}; say that with the fields {', '.join(field.name for field in OPTIONS)}"
+    return None
+
+
+def _mentions(text: str, pattern: str) -> bool:
+    """Whether whole words match, be they written as batch_count, batchCount or Batch count."""
+    words = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).lower())
+    return bool(re.search(rf"\b({pattern})\b", " ".join(words)))
 
 
 def _shape(header: list[str], cells: list[str], delimiter: str) -> Shape:
     if any(cells[len(header) :]):
         raise InvalidProblemError(f"it has {len(cells)} cells, and the header has {len(header)}")
+    if re.fullmatch(r"(grand_|sub)?totals?:?|average", _column(cells[0])):
+        raise InvalidProblemError(f"{cells[0]!r} sums up other rows: delete this row, or begin it with '# '")
     given = {name: text for name, text in zip(header, cells, strict=False) if name in _COLUMNS and text}
     for name in _SIZES:
         if name not in given:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from ..planning import recording
 from ..problem import HOST, Problem, device_for
 from ..vocabulary.errors import InvalidProblemError
-from .shape_lists import read_shapes, write_shapes
+from .shape_lists import read_shapes, writable_list, write_shapes
 from .shapes import Shape
 
 Shapes = str | os.PathLike[str] | Shape | Problem | Iterable[Shape | Problem | Sequence[int]]
@@ -19,12 +20,16 @@ Shapes = str | os.PathLike[str] | Shape | Problem | Iterable[Shape | Problem | S
 def record_shapes(path: str | os.PathLike[str] | None = None) -> Iterator[list[Problem]]:
     """Collect the distinct products run inside the block, for `tune` and `warm_up`. No tensor is kept.
 
-    With a path, they are also written there as a shape list when the block ends without an error.
+    With a path, they are also written there as a shape list when the block ends without an error, unless there are
+    none. A path that cannot be written, or that holds anything but a shape list, is refused before the block runs.
     """
+    target = None if path is None else writable_list(path)
     with recording() as problems:
         yield problems
-    if path is not None:
-        write_shapes(path, map(Shape.of, problems))
+    if target and problems:
+        write_shapes(target, map(Shape.of, problems))
+    elif target:
+        warnings.warn(f"no product was recorded, so {path} is left as it was", stacklevel=3)
 
 
 def problems_in(shapes: Shapes, device: torch.device | str | None) -> list[Problem]:
