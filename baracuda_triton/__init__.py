@@ -1,5 +1,8 @@
 """Fast, exactly specified matrix products for PyTorch, written in Triton."""
 
+from . import versions  # noqa: F401  (first, since it checks what the other imports assume)
+
+# isort: split
 from . import catalogue, nn, reference
 from .functional import gemm, gemv, grouped_gemm, linear
 from .packing import Packed, pack, unpack

@@ -125,7 +125,7 @@ class GroupedSku:
         problem = table_problem(
             product_of(self.sku, *typical, count),
             target,
-            reads_c=bool(beta),
+            beta=beta,
             unaligned=MATRICES if ragged else (),
         )
         for name, window in windows.items():

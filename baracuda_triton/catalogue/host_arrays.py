@@ -25,7 +25,7 @@ def read_host_array(name: str, array: HostArray, groups: int, per_group: int = 1
             raise InvalidProblemError(
                 f"{name} is a {array.dtype} tensor on device {array.device} and must be a dense torch.int32 on the CPU"
             )
-        values = array.numpy().ravel()
+        values = array.resolve_neg().numpy().ravel()
     elif isinstance(array, Sequence | np.ndarray):
         values = _whole_numbers(name, array)
     elif not (address := address_of(name, array)):

@@ -8,6 +8,7 @@ from ..vocabulary.errors import InvalidProblemError, NotSupportedError
 from .arguments import check_tensor
 from .conversion import stored
 from .routing import multiply
+from .vectors import of_each_output
 
 Matrix = Tensor | Packed
 Scale = Tensor | float | None
@@ -65,7 +66,12 @@ def linear(
     batch_invariant: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`gemm(x, weight.mT, c, bias=bias, ...)`: the weight is N x K, as for `F.linear`. Scales keep `gemm`'s shapes."""
+    """`gemm(x, weight.mT, c, bias=bias, ...)`: the weight is N x K, as for `F.linear`.
+
+    Scales keep `gemm`'s shapes, and `scale_b` may also be (N, 1).
+    """
+    if scale_b is not None:
+        scale_b = of_each_output(scale_b, weight)
     options = (0, None, None, True, activation, gated, out_dtype, precision, batch_invariant)
     return multiply((x, weight, c, bias, scale_a, scale_b, None), alpha, beta, options, out)
 

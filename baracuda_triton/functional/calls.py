@@ -8,8 +8,8 @@ import torch
 
 from ..packing import Packed
 from ..planning import PlanCache, plan_for
-from ..problem import ALIGNMENT, device_for
-from ..problem.overlap import Window, overlap, overlaps_itself
+from ..problem import ALIGNMENT, Grouping, device_for
+from ..problem.overlap import Window, check_memory, overlap, overlaps_itself
 from ..vocabulary.errors import InvalidProblemError
 from ..vocabulary.preference import PlanPreference
 from .arguments import Fields, Operands, Options, check_tensor, checked_options, precision_switch, with_precision
@@ -39,7 +39,7 @@ def find_call(
 
     With `training`, tensors that require a gradient make a call that is `tracked`.
     """
-    key = [options, vector, alpha == 1.0, beta == 0.0, training, precision_switch("cuda", "matmul")]
+    key = [options, vector, alpha == 1.0, beta == 0.0, beta == 1.0, training, precision_switch("cuda", "matmul")]
     addresses = locate(tensors if out is None else (*tensors, out), key, training)
     if addresses is None:
         return None
@@ -71,7 +71,10 @@ def locate(tensors: Fields, key: list[Any], training: bool) -> list[int] | None:
         try:
             address = t.data_ptr()
             alignment = address % ALIGNMENT if address else _NULL
+            check_memory(t)
             key += (t.shape, t.stride(), t.dtype, t.device, alignment, training and t.requires_grad)
+        except InvalidProblemError:
+            raise
         except RuntimeError:  # it has no strided storage
             return None
         addresses.append(address)
@@ -99,7 +102,7 @@ class Call:
         out: torch.Tensor | None,
         vector: str,
     ) -> None:
-        self.options = options
+        self.options, self._scalars = options, (alpha, beta)
         operands, added = vectors_as_matrices(operands, options, vector)
         self.of_matrices = not added
         operands = operands.untransposed(options)
@@ -115,8 +118,6 @@ class Call:
         shape = tuple(size for dim, size in enumerate(signature.shape, -len(signature.shape)) if dim not in added)
         self._result = _dense(shape, signature.dtype)
         self._wide = _dense(signature.wide_shape, signature.dtype)
-        if 0 in signature.batch:  # with no groups every row lies past the last offset, and nothing is launched
-            self._allocate = functools.partial(_zeros, operands.a.device)
 
         named = operands._asdict() | {"c": None if beta == 0 else operands.c}
         self._memory = {name: Memory(x.dtype, Window.of(x)) for name, x in named.items() if x is not None}
@@ -157,7 +158,7 @@ class Call:
                     continue
                 if overlap(window._replace(address=address), Window.of(out)):
                     return None
-        if 0 in self.signature.batch or (out.is_inference() and not torch.is_inference_mode_enabled()):
+        if out.is_inference() and not torch.is_inference_mode_enabled():
             return None
         self._launch(addresses, alpha, beta, start, 0)
         torch.autograd.graph.increment_version(out)
@@ -172,11 +173,19 @@ class Call:
         return self._plan(self._memory | {"preactivation": _fresh(*self._wide)})
 
     def _plan(self, memory: dict[str, Memory]) -> Launch:
-        signature = self.signature
-        if 0 in (*signature.batch, signature.m, signature.n):
+        signature, options = self.signature, self.options
+        if 0 in signature.shape:
             return lambda *_: None
-        problem, loops = problem_of(self._device, signature, self.options, memory)
-        plan = plan_for(problem, PlanPreference(batch_invariant=bool(self.options.batch_invariant)))
+        if 0 in signature.batch:  # with no groups all lies past the last offset: that is a product with no K
+            signature = signature._replace(grouping=Grouping.NONE, batch=(), k=0, scale_group=0)
+            kept = ("d", "preactivation") if options.gated else ("d", "preactivation", "c")
+            factors = {name: _fresh((0, 0), (1, 1), memory[name].dtype) for name in "ab"}
+            memory = factors | {name: memory[name] for name in kept if name in memory}
+            options = options._replace(activation=None)
+        problem, loops = problem_of(self._device, signature, options, memory)
+        plan = plan_for(
+            problem.with_scalars(*self._scalars), PlanPreference(batch_invariant=bool(self.options.batch_invariant))
+        )
         return launcher(plan, loops)
 
 
@@ -187,7 +196,3 @@ def _dense(shape: Shape, dtype: torch.dtype) -> tuple[Shape, Shape, torch.dtype]
 
 def _fresh(shape: Shape, strides: Shape, dtype: torch.dtype) -> Memory:
     return Memory(dtype, Window(0, dtype.itemsize, shape, strides))
-
-
-def _zeros(device: torch.device, shape: Shape, strides: Shape, dtype: torch.dtype) -> torch.Tensor:
-    return torch.zeros(shape, dtype=dtype, device=device)

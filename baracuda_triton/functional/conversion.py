@@ -1,15 +1,11 @@
-"""Bringing what a user may pass to plain matrices: packed operands, scales that are numbers, autocast, vectors."""
+"""Bringing what a user may pass to plain matrices: packed operands, scales that are numbers, vectors."""
 
 from typing import Any
-
-import torch
 
 from ..packing import Packed
 from ..vocabulary.errors import InvalidProblemError
 from .arguments import Fields, Operands, Options, check_tensor
 from .signature import different_depths
-
-_AUTOCAST_FROM = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def unwrap(tensors: Fields, alpha: float, options: Options, vector: str) -> tuple[Operands, float, Options]:
@@ -48,19 +44,6 @@ def _depth(name: str, operand: Any, dim: int) -> int:
     if operand.dim != dim:
         raise InvalidProblemError(f"{name} is packed along dim {operand.dim}; it must be packed along K, dim {dim}")
     return operand.length
-
-
-def autocast(tensors: Fields) -> Fields:
-    """A, B, C and the bias in autocast's type, as for `torch.addmm`. Products of integers or fp8 stay as they are."""
-    a = tensors[0]
-    if not _is_cast(a) or not torch.is_autocast_enabled(device := "cuda" if a.is_cuda else "cpu") or a.is_meta:
-        return tensors
-    dtype = torch.get_autocast_dtype(device)
-    return *[x.to(dtype) if _is_cast(x) and x.dtype != dtype else x for x in tensors[:4]], *tensors[4:]
-
-
-def _is_cast(x: Any) -> bool:
-    return isinstance(x, torch.Tensor) and x.dtype in _AUTOCAST_FROM
 
 
 def vectors_as_matrices(operands: Operands, options: Options, vector: str) -> tuple[Operands, tuple[int, ...]]:

@@ -72,13 +72,19 @@ class Gradients:
         self.needs_preactivation = options.needs_preactivation
         self.owns_preactivation = options.needs_preactivation  # so that it may be overwritten
         self._multiply = multiply
-        self._backward_options = tuple(Options(precision=options.precision))
+        scaled = operands.scale_a is not None or operands.scale_b is not None
+        # f16 lacks the range for a scaled gradient, or an f32 one. tf32 has that range, and f16's precision.
+        self._widens = operands.a.dtype is torch.float16 and (scaled or options.out_dtype is torch.float32)
+        self.options_for_b = Options(precision="tf32" if self._widens else options.precision)
+        self.options_for_a = self.options_for_b._replace(batch_invariant=options.batch_invariant)
         self._grouping = grouping_of(operands)
         self._a, self._b, self._c, self._bias = (_ABSENT if x is None else Form.of(x) for x in operands[:4])
         self._activation = _activation(options)
-        self._plain = operands.scale_a is None and operands.scale_b is None and operands.a.dtype == operands.b.dtype
+        self._plain = not scaled and not self._widens and operands.a.dtype == operands.b.dtype
         is_layer = options.transposed and operands.offs is None and len(self._b.shape) == 2 and not self._b.column_major
-        self.of_layer = is_layer and self._plain and options.out_dtype in (None, self._a.dtype)
+        self.of_layer = (
+            is_layer and not options.batch_invariant and self._plain and options.out_dtype in (None, self._a.dtype)
+        )
 
     def to_save(self, tensors: Fields, wanted: Sequence[bool]) -> Fields:
         a, b, _, _, scale_a, scale_b, offs = tensors
@@ -86,6 +92,8 @@ class Gradients:
 
     def through_activation(self, grad: torch.Tensor, x: torch.Tensor, in_place: bool) -> torch.Tensor:
         """The gradient of the preactivation `x`. `in_place` writes it over `x`."""
+        if self._widens:
+            grad, x, in_place = grad.float(), x.float(), False
         if torch.is_grad_enabled():  # a higher order: not every fused derivative of torch's has one itself
             return torch.autograd.grad(activate(x, self.options), x, grad, create_graph=True)[0]
         forward, backward = self._activation
@@ -108,12 +116,12 @@ class Gradients:
             grad = grad.contiguous()
         for_a, for_b = self.factors(grad, saved)
         to_a = self._gradient_of_a(*for_a, offs, alpha) if for_a else None
-        return to_a, self._summed_product(*for_b, self._b, offs, alpha) if for_b else None
+        return to_a, self._summed_product(*for_b, self._b, offs, alpha, self.options_for_b) if for_b else None
 
     def factors(self, grad: torch.Tensor, saved: Fields) -> tuple[Pair | None, Pair | None]:
         """(x, y) with a's gradient `x @ y`, and (x, y) with b's gradient `x.mT @ y`; None where it is not wanted."""
         a, b, scale_a, scale_b, offs = saved
-        dtype, transposed = self._a.dtype, self.options.transposed
+        dtype, transposed = torch.float32 if self._widens else self._a.dtype, self.options.transposed
         weight = b if b is None or transposed else b.mT
         for_a = for_b = grad
         if not self._plain or grad.dtype != dtype:
@@ -126,9 +134,15 @@ class Gradients:
                 for_b = _scaled(grad, scale_b, offs, cut_result, dtype)
         return None if b is None else (for_a, weight), None if a is None else (for_b, a) if transposed else (a, for_b)
 
-    def gradient_of_c(self, grad: torch.Tensor, beta: float, offs: torch.Tensor | None = None) -> torch.Tensor:
-        total = _sum_to(self._inside_groups(grad, offs), self._c)
-        return total if beta == 1 else torch.zeros_like(total) if beta == 0 else total * beta
+    def gradient_of_c(
+        self, grad: torch.Tensor, beta: float, offs: torch.Tensor | None = None, of_result: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """Past the last offset, c reaches the result with no activation between, and a gated one not at all."""
+        if self.options.nonlinear and (inside := inside_groups(grad, offs, self._grouping)) is not None:
+            grad = torch.where(inside, grad, 0 if self.options.gated or of_result is None else of_result)
+        if beta in (0, 1):
+            return _sum_to(grad if beta else torch.zeros_like(grad), self._c)
+        return _sum_to(grad.to(torch.promote_types(grad.dtype, torch.float32)), self._c) * beta
 
     def gradient_of_bias(
         self, grad: torch.Tensor, offs: torch.Tensor | None = None, eager: bool = False
@@ -166,20 +180,14 @@ class Gradients:
             weight = unpack(Packed(weight, ElementKind(self.options.b_packing), -1, self.options.packed_k))
         return weight if weight.dtype.itemsize > 1 else weight.to(self._a.dtype), scale
 
-    def _inside_groups(self, grad: torch.Tensor, offs: torch.Tensor | None) -> torch.Tensor:
-        cut = _CUTS[self._grouping][2]
-        if offs is None or cut is None:
-            return grad
-        inside = _group_of(grad.shape[cut], offs) < offs.shape[0]
-        return torch.where(inside[:, None] if cut == -2 else inside, grad, 0)
-
     def _gradient_of_a(self, x: torch.Tensor, y: torch.Tensor, offs: torch.Tensor | None, alpha: float) -> torch.Tensor:
-        if self._a.column_major or (offs is None and x.shape[:-2] != self._a.shape[:-2]):
-            return self._summed_product(x.mT, y, self._a, offs, alpha)
-        return self._multiply((x, y, None, None, None, None, offs), alpha, 1.0, self._backward_options)
+        form = self._a._replace(column_major=False) if self.options.batch_invariant else self._a
+        if form.column_major or (offs is None and x.shape[:-2] != form.shape[:-2]):
+            return self._summed_product(x.mT, y, form, offs, alpha, self.options_for_a)
+        return self._multiply((x, y, None, None, None, None, offs), alpha, 1.0, self.options_for_a)
 
     def _summed_product(
-        self, x: torch.Tensor, y: torch.Tensor, form: Form, offs: torch.Tensor | None, alpha: float
+        self, x: torch.Tensor, y: torch.Tensor, form: Form, offs: torch.Tensor | None, alpha: float, options: Options
     ) -> torch.Tensor:
         """`x.mT @ y`. Batches that `form` lacks join the inner dimension, and so are summed by the same launch."""
         if form.column_major:
@@ -188,7 +196,7 @@ class Gradients:
             x, y = (x, y) if x.dim() == 2 else (_joined(x, 0), _joined(y, 0))
         elif offs is None:
             x, y = _join_broadcast_batches(x, y, form.shape[:-2])
-        product = self._multiply((x.mT, y, None, None, None, None, offs), alpha, 1.0, self._backward_options)
+        product = self._multiply((x.mT, y, None, None, None, None, offs), alpha, 1.0, options)
         product = product.mT if form.column_major else product
         return product if product.dim() == len(form.shape) else product.view(form.shape)
 
@@ -203,6 +211,15 @@ def activate(x: torch.Tensor, options: Options) -> torch.Tensor:
         return _activation(options).forward(x)
     gate, up = halves(x)
     return _activation(options).forward(gate) * up
+
+
+def inside_groups(result: torch.Tensor, offs: torch.Tensor | None, grouping: Grouping) -> torch.Tensor | None:
+    """Which of a result's elements lie before the last offset; None where all do."""
+    cut = _CUTS[grouping][2]
+    if offs is None or cut is None:
+        return None
+    inside = _group_of(result.shape[cut], offs) < offs.shape[0]
+    return inside[:, None] if cut == -2 else inside
 
 
 def _joined(x: torch.Tensor, first: int) -> torch.Tensor:
@@ -245,4 +262,4 @@ def _scaled(
     if offs is not None and cut is not None and scale.dim() == 3:  # each row or column takes its own group's scale
         index = _group_of(x.shape[cut], offs).clamp(max=scale.shape[0] - 1)
         scale = scale.take_along_dim(index.view((1, -1, 1) if cut == -2 else (1, 1, -1)), 0)[0]
-    return (x * scale).to(dtype)
+    return (x.to(torch.promote_types(x.dtype, dtype)) * scale).to(dtype)

@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..packing import Packed
 from ..vocabulary.errors import InvalidProblemError
 from .api import Matrix, Scale
 from .arguments import check_tensor
 from .conversion import stored
 from .lists import multiply_lists
 from .routing import multiply
+from .vectors import of_groups
 
 
 def grouped_gemm(
@@ -34,7 +36,7 @@ def grouped_gemm(
 ) -> Any:
     """G products of different sizes in one launch, with `gemm`'s epilogue and no synchronisation.
 
-    `offs` holds the groups' cumulative ends, as int32 on the device. What lies past the last end comes out as zeros.
+    `offs` holds the groups' cumulative ends, as int32 on the device. What lies past the last end is `beta * c`, or 0.
 
         a           b           offs cuts   result
         (M, K)      (G, K, N)   M           (M, N)
@@ -63,14 +65,11 @@ def grouped_gemm(
             f"a has shape {tuple(left.shape)} and b has shape {tuple(right.shape)}; both must be 2D or 3D: "
             "with offs if either is 2D, and otherwise without offs and with equal numbers of groups"
         )
-    if isinstance(bias, Tensor) and bias.dim() == 2:
-        bias = bias.unsqueeze(1)
-    if isinstance(scale_a, Tensor) and scale_a.dim() == 1:
-        scale_a = scale_a.view(-1, 1, 1)
-    if isinstance(scale_b, Tensor) and scale_b.dim() == 2:
-        scale_b = scale_b.unsqueeze(1)
-    elif isinstance(scale_b, Tensor) and scale_b.dim() == 1 and scale_b.shape[0] != right.shape[-1]:
-        scale_b = scale_b.view(-1, 1, 1)
+    groups = left.shape[0] if offs is None else offs.numel()
+    sizes = groups, left.shape[-2], right.shape[-1], b.length if isinstance(b, Packed) else 0
+    bias, scale_a, scale_b = (
+        of_groups(name, x, *sizes) for name, x in (("bias", bias), ("scale_a", scale_a), ("scale_b", scale_b))
+    )
     return multiply((a, b, c, bias, scale_a, scale_b, offs), alpha, beta, options, out)
 
 

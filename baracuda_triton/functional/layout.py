@@ -77,7 +77,6 @@ def problem_of(
         grouping=signature.grouping,
         scale_group=signature.scale_group,
         split_f32=options.precision == "split" and signature.a_kind is ElementKind.F32_STRICT,
-        bare=signature.bare,
     )
     return problem, loops
 

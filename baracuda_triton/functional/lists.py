@@ -8,18 +8,20 @@ import torch
 from torch import Tensor
 
 from ..packing import Packed
+from ..problem.overlap import check_memory
 from ..vocabulary.errors import BaracudaError, InvalidProblemError, NotSupportedError, naming_group
 from .arguments import Fields, Operands, Options, check_tensor, checked_options, real_number, with_precision
+from .autocast import autocast, without_autocast
 from .calls import find_call
-from .conversion import autocast, unwrap
+from .conversion import unwrap
 from .gradients import Gradients, check_differentiable, refuse_gradient
 from .operators import OPTIONS, below_autograd, is_recorded, plain, register
-from .routing import is_direct, multiply
+from .routing import is_differentiating, is_direct, multiply
 from .signature import Signature, check_device, check_out, signature_of
 from .tables import run_table
+from .vectors import of_groups
 
 _NAMES = Operands._fields[:6]
-_SINGLE_RANK = {"c": 2, "bias": 1, "scale_a": 2, "scale_b": 1}  # a tensor of higher rank has a group dimension
 
 
 def multiply_lists(given: Fields, alpha: float, beta: float, fields: Fields, out: Any) -> list[Tensor]:
@@ -30,7 +32,9 @@ def multiply_lists(given: Fields, alpha: float, beta: float, fields: Fields, out
     if any(isinstance(x, Packed) for x in (*a, *b)):
         raise NotSupportedError("packed operands in lists are not supported; stack them, and use offs")
     alpha, beta, options = real_number("alpha", alpha), real_number("beta", beta), checked_options(fields)
-    columns = [_one_each(name, value, len(a)) for name, value in zip(_NAMES, given, strict=True)]
+    m, n = _common_size(a, 0), _common_size(b, -1)
+    vectors = (of_groups(name, x, len(a), m, n) for name, x in zip(_NAMES[3:], given[3:], strict=True))
+    columns = [_one_each(name, value, len(a)) for name, value in zip(_NAMES, (*given[:3], *vectors), strict=True)]
     outs = _one_each("out", out, len(a)) if out is not None else []
     if not a:
         return []
@@ -40,13 +44,22 @@ def multiply_lists(given: Fields, alpha: float, beta: float, fields: Fields, out
     for index, tensors in enumerate(zip(*columns, strict=True)):
         with naming_group(index):
             operands, factor, _ = unwrap((*tensors, None), alpha, options, "")
-        groups.append(operands if outs else autocast(operands))
+        groups.append(operands if outs else autocast(operands, options.precision))
     if outs and torch.is_grad_enabled() and any(x is not None and x.requires_grad for g in (*groups, outs) for x in g):
         refuse_gradient("through out=")
-    results = _call(groups, factor, beta, options)
+    if is_differentiating():
+        results = [multiply(group, factor, beta, options) for group in groups]
+    else:
+        with without_autocast(a[0] if outs else None):
+            results = _call(groups, factor, beta, options)
     for target, result in zip(outs, results, strict=False):
         check_out(target, result.shape, result.dtype, result.device)
     return [target.copy_(result) for target, result in zip(outs, results, strict=False)] or results
+
+
+def _common_size(matrices: Sequence[Any], dim: int) -> int | None:
+    sizes = [x.shape[dim] for x in matrices if isinstance(x, Tensor) and x.dim()]
+    return sizes[0] if sizes and all(size == sizes[0] for size in sizes) else None
 
 
 def _directly(columns: Sequence[Sequence[Any]], alpha: float, beta: float, options: Options) -> list[Tensor] | None:
@@ -66,10 +79,8 @@ def _directly(columns: Sequence[Sequence[Any]], alpha: float, beta: float, optio
 
 
 def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:
-    if isinstance(value, Tensor) and value.dim() > _SINGLE_RANK.get(name, 0):
+    if isinstance(value, Tensor) and value.dim() > (0 if name == "out" else 2):  # it has a group dimension
         value = value.unbind() if value.shape[0] != 1 else value[0]
-    elif name == "scale_a" and isinstance(value, Tensor) and value.dim() == 1 and value.shape[0] != 1:
-        value = value.unbind()
     if not isinstance(value, (list, tuple)):
         return [value] * count
     if len(value) != count:
@@ -117,6 +128,8 @@ def _fake(*arguments: Any) -> list[Tensor]:
 
 def _real(*arguments: Any) -> list[Tensor]:
     groups, signatures, options = _checked((*(list(map(plain, x)) for x in arguments[:6]), *arguments[6:]))
+    for x in (x for column in arguments[:6] for x in column):
+        check_memory(x)
     return run_table(groups, signatures, arguments[-2], arguments[-1], options)
 
 
@@ -157,15 +170,26 @@ class ListProduct(torch.autograd.Function):
             grads = tuple(map(functools.partial(Gradients.through_activation, in_place=False), rules, grads, inputs))
         each = list(zip(rules, grads, groups, strict=True))
         for_a, for_b = zip(*(rule.factors(grad, rule.to_save(x, needs)) for rule, grad, x in each), strict=True)
-        absent, linear = [None] * len(groups), Options(precision=options.precision)
+        absent, by_rows, summed = [None] * len(groups), rules[0].options_for_a, rules[0].options_for_b
         columns = (
-            _call([Operands(*pair) for pair in for_a], alpha, 1.0, linear) if needs[0] else absent,
-            _call([Operands(x.mT, y) for x, y in for_b], alpha, 1.0, linear) if needs[1] else absent,
+            _call([Operands(*pair) for pair in for_a], alpha, 1.0, by_rows) if needs[0] else absent,
+            _call([Operands(x.mT, y) for x, y in for_b], alpha, 1.0, summed) if needs[1] else absent,
             [rule.gradient_of_c(grad, beta) for rule, grad, _ in each] if needs[2] else absent,
             [rule.gradient_of_bias(grad) for rule, grad, _ in each] if needs[3] else absent,
         )
         return None, None, None, *(x for group in zip(*columns, absent, absent, absent, strict=True) for x in group)
 
 
+def _autocast(*arguments: Any) -> Fields:
+    groups = zip(*(x or [None] * len(arguments[0]) for x in arguments[:6]), strict=True)
+    cast = (autocast(group, Options(*arguments[6:-2]).precision) for group in groups)
+    columns = [[x for x in column if x is not None] for column in zip(*cast, strict=True)]
+    return *columns[:6], *arguments[6:]
+
+
+def _flops(a: Any, b: Any, *_: Any, **__: Any) -> int:
+    return sum(2 * x.shape[0] * x.shape[1] * y.shape[1] for x, y in zip(a, b, strict=True))
+
+
 _LISTS = ", ".join(f"Tensor[] {name}" for name in _NAMES)
-register("gemm_list", f"({_LISTS}, {OPTIONS}) -> Tensor[]", _real, _fake, _autograd)
+register("gemm_list", f"({_LISTS}, {OPTIONS}) -> Tensor[]", _real, _fake, _autograd, _autocast, _flops)

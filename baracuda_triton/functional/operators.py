@@ -1,14 +1,17 @@
 """`torch.ops.baracuda_triton`: what compilers, modes and tensor subclasses see of a product."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils.flop_counter import register_flop_formula
 
 from ..vocabulary.errors import InvalidProblemError, NotSupportedError
 from .arguments import Fields, Operands, Options, checked_options
+from .autocast import autocast
 from .calls import PLAIN_TYPES, find_call
 from .gradients import Gradients, check_differentiable
 from .routing import Product, multiply
@@ -20,6 +23,8 @@ OPTIONS = (
     "ScalarType? out_dtype, str? precision, bool batch_invariant, float alpha, float beta"
 )
 _TENSORS = "Tensor a, Tensor b, Tensor? c, Tensor? bias, Tensor? scale_a, Tensor? scale_b, Tensor? offs"
+
+_AUTOCAST_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU).add(torch._C.DispatchKey.AutocastCUDA)
 
 library = torch.library.Library("baracuda_triton", "DEF")
 
@@ -33,7 +38,9 @@ def signature_of_arguments(arguments: Fields) -> Signature:
     return signature_of(operands.untransposed(options), alpha, beta, checked_options(options))
 
 
-def register(name: str, schema: str, real: Callable, fake: Callable, autograd: Callable) -> None:
+def register(
+    name: str, schema: str, real: Callable, fake: Callable, autograd: Callable, cast: Callable, flops: Callable
+) -> None:
     """`Library` costs a fifth of `custom_op`'s time a call, and lets the autograd kernel choose its own forward."""
     # A compiler may choose other strides than eager mode would: the kernels take any, but are fast on these.
     library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order))
@@ -41,16 +48,26 @@ def register(name: str, schema: str, real: Callable, fake: Callable, autograd: C
     library.impl(name, real, "CUDA")
     library.impl(name, autograd, "Autograd")
     torch.library.register_fake(f"baracuda_triton::{name}", fake, lib=library)
+    operator = getattr(torch.ops.baracuda_triton, name)
+    register_flop_formula(operator, get_raw=True)(flops)
+
+    def under_autocast(*arguments: Any) -> Any:
+        arguments = cast(*arguments)
+        with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST_KEYS):
+            return operator.default(*arguments)
+
+    library.impl(name, under_autocast, "AutocastCPU")
+    library.impl(name, under_autocast, "AutocastCUDA")
 
 
 def is_recorded(tensors: Fields) -> bool:
     """Whether autograd must record this call. Raises where it would take a derivative that we cannot give."""
     present = [x for x in tensors if x is not None]
     if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in present):
-        raise NotSupportedError("forward-mode differentiation is not supported; use backward()")
+        raise NotSupportedError("forward-mode differentiation of the operator is not supported; call the function")
     recorded = torch.is_grad_enabled() and any(x.requires_grad for x in present)
     if recorded and torch._C._are_functorch_transforms_active():
-        raise NotSupportedError("gradients under torch.func transforms are not supported; use torch.autograd.grad")
+        raise NotSupportedError("torch.func gradients of the operator are not supported; call the function")
     return recorded
 
 
@@ -96,6 +113,15 @@ def _autograd(keep: bool, *arguments: Any) -> Any:
     return results[0] if both and not keep else results
 
 
+def _autocast(*arguments: Any) -> Fields:
+    return autocast(arguments, split_arguments(arguments)[3].precision)
+
+
+def _flops(*arguments: Any, **_: Any) -> int:
+    signature = signature_of_arguments(arguments)
+    return 2 * signature.m * signature.n * signature.k * (math.prod(signature.batch) if arguments[6] is None else 1)
+
+
 for _name, _results, _keep in (("gemm", "Tensor", False), ("gemm_and_preactivation", "(Tensor, Tensor)", True)):
     _kernels = (functools.partial(kernel, _keep) for kernel in (_real, _fake, _autograd))
-    register(_name, f"({_TENSORS}, {OPTIONS}) -> {_results}", *_kernels)
+    register(_name, f"({_TENSORS}, {OPTIONS}) -> {_results}", *_kernels, _autocast, _flops)

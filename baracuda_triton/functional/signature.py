@@ -10,6 +10,7 @@ from ..problem.checks import SCALE_GROUPS, check_output_type
 from ..vocabulary.errors import InvalidProblemError, NotSupportedError
 from ..vocabulary.kinds import ElementKind
 from .arguments import Operands, Options
+from .vectors import two_readings
 
 Shape = tuple[int, ...]
 
@@ -26,7 +27,6 @@ class Signature(NamedTuple):
     n: int
     k: int
     scale_group: int
-    bare: bool
     dtype: torch.dtype
     wide_shape: Shape  # of the result before gating
     shape: Shape
@@ -44,6 +44,11 @@ def signature_of(operands: Operands, alpha: float, beta: float, options: Options
     wide_shape, shape = (*stacked, m, n), (*stacked, m, n // 2 if options.gated else n)
 
     scale_group = scale_group_of(operands.scale_b, k) if b_kind.packing == 2 else 0
+    if scale_group and operands.scale_b is not None and operands.scale_b.shape[-1] != n:
+        rows = operands.scale_b.shape[-2]
+        if operands.scale_b.shape[-1] == 1 and rows == n:
+            raise two_readings("scale_b", operands.scale_b, ("for each column", (n,)), ("for each run of K", (n, n)))
+        raise InvalidProblemError(f"scale_b has shape {tuple(operands.scale_b.shape)}; it must end in {(rows, n)}")
     _check_broadcast("c", operands.c, wide_shape)
     _check_broadcast("bias", operands.bias, wide_shape if grouping is Grouping.NONE else (*batch, 1, n))
     _check_broadcast("scale_a", operands.scale_a, (*batch, m, 1))
@@ -53,8 +58,7 @@ def signature_of(operands: Operands, alpha: float, beta: float, options: Options
     has_epilogue = alpha != 1 or options.nonlinear or any(term is not None for term in terms)
     dtype = _result_type(a_kind, b_kind, has_epilogue, options.out_dtype)
     _check_term_types(operands, dtype)
-    bare = dtype == torch.int32 and not has_epilogue
-    return Signature(a_kind, b_kind, grouping, batch, m, n, k, scale_group, bare, dtype, wide_shape, shape)
+    return Signature(a_kind, b_kind, grouping, batch, m, n, k, scale_group, dtype, wide_shape, shape)
 
 
 def grouping_of(operands: Operands) -> Grouping:

@@ -13,8 +13,10 @@ from ..problem import ALIGNMENT, Grouping, Operand, Problem, device_for
 from ..problem.checks import SIZE_LIMIT, check_supported
 from ..problem.tables import is_aligned
 from ..vocabulary.errors import InvalidProblemError
+from ..vocabulary.kinds import ElementKind
 from ..vocabulary.preference import PlanPreference
 from .arguments import Fields, Operands, Options
+from .calls import find_call
 from .launching import allocator
 from .signature import Signature
 
@@ -34,6 +36,10 @@ class Column(NamedTuple):
 def run_table(
     groups: Sequence[Fields], signatures: Sequence[Signature], alpha: float, beta: float, options: Options
 ) -> list[Tensor]:
+    if options.precision == "split" and signatures[0].a_kind is ElementKind.F32_STRICT:
+        # A table cannot be cut into bf16 parts, so each group is a product of its own.
+        calls = (find_call(tuple(group), alpha, beta, options, False) for group in groups)
+        return [call.run(addresses, alpha, beta) for call, addresses in filter(None, calls)]
     outliers = _with_long_vectors(groups, signatures)
     if not outliers:
         return _launch(groups, signatures, alpha, beta, options)
@@ -62,7 +68,7 @@ def _launch(
     ms, ns, ks = zip(*sizes, strict=True)
     a, b, d = (Operand(dtype, _ANY_LEADING, 1) for dtype in (some.a_kind.dtype, some.b_kind.dtype, some.dtype))
     problem = Problem(device_for(home), some.a_kind, some.b_kind, max(ms), max(ns), max(ks), a, b, d)
-    check_supported(problem)
+    check_supported(problem.with_scalars(alpha, beta))
     allocate = allocator(problem.device)
     results = [allocate(one.shape, (max(one.shape[1], 1), 1), one.dtype) for one in signatures]
     if not problem.m:
@@ -83,9 +89,8 @@ def _launch(
         gated=bool(options.gated),
         batch=len(groups),
         grouping=Grouping.TABLE,
-        bare=some.bare,
         **operands,
-    )
+    ).with_scalars(alpha, beta)
     plan = plan_for(problem, PlanPreference(batch_invariant=bool(options.batch_invariant)))
 
     arrays = {name: column.addresses for name, column in columns.items()}
@@ -119,8 +124,6 @@ def _column(name: str, matrices: Sequence[Tensor], gated: bool) -> Column:
         matrices[index] = x = x.mT.contiguous().mT if by_columns else x.contiguous()
         layouts[index] = x.shape, x.stride()
     addresses = [x.data_ptr() for x in matrices]
-    if any(not address and x.numel() for x, address in zip(matrices, addresses, strict=True)):
-        raise InvalidProblemError(f"{name} has elements but no memory; its storage may have been freed")
 
     leading = [
         strides[outer] if shape[outer] > 1 and shape[inner] else shape[inner] or ALIGNMENT for shape, strides in layouts

@@ -75,7 +75,9 @@ def round_to_tf32(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def clamp_to_int32(total: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum(total, -2147483648), 2147483647).to(tl.int32)
+    if total.dtype == tl.int64:
+        total = tl.minimum(tl.maximum(total, -2147483648), 2147483647).to(tl.int32)
+    return total
 
 
 @triton.jit
@@ -85,7 +87,9 @@ def narrow(x: tl.tensor, coding: tl.constexpr, dtype: tl.constexpr) -> tl.tensor
         return _to_fp8(x, 3, 7, 448.0)
     elif coding == E5M2:
         return _to_fp8(x, 2, 15, 57344.0)
-    elif x.dtype == dtype or not dtype.is_int():
+    elif x.dtype.is_int():
+        return clamp_to_int32(x)
+    elif not dtype.is_int():
         return x.to(dtype)
     elif dtype == tl.int32:
         return tl.inline_asm_elementwise("cvt.rni.sat.s32.f32 $0, $1;", "=r,r", [x], tl.int32, True, 1)

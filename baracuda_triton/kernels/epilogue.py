@@ -1,49 +1,15 @@
-"""From sums to results. Every kernel that writes D comes through `preactivate` and `activate`."""
+"""From accumulators to results, as a list of small operations. Every kernel that writes D comes through here.
+
+They work on a tuple of tiles: one, or a gate tile and an up tile. Kernels compile without contraction, so a
+multiply-add is fused only where `fma` says so, and a value is rounded alike wherever it stands in whatever tile.
+"""
 
 import triton
 import triton.language as tl
 
 from .addressing import halves, pointers, select_matrix, store_tile, up_column
-from .conversions import narrow, widen
-from .parameters import Epilogue, Matrix, Work
-
-
-@triton.jit
-def load_vectors(epilogue: Epilogue, work: Work, i: tl.tensor, j: tl.tensor, spec: tl.constexpr) -> tl.tuple:
-    """The scales and the bias of a tile; if gated, then those of its up half."""
-    vectors = ()
-    for half in tl.static_range(tl.constexpr(spec.halves)):
-        scale_a = _load(epilogue.scale_a, work, half, i, j, spec)
-        scale_b = _load(epilogue.scale_b, work, half, i, j, spec)
-        vectors += ((scale_a, scale_b, _load(epilogue.bias, work, half, i, j, spec)),)
-    return vectors
-
-
-@triton.jit
-def preactivate(
-    sums: tl.tuple, vectors: tl.tuple, epilogue: Epilogue, work: Work, i: tl.tensor, j: tl.tensor, spec: tl.constexpr
-) -> tl.tuple:
-    """What the activation is given. `sums` holds one tile, or a gate tile and an up tile."""
-    inputs = ()
-    for half in tl.static_range(len(sums)):
-        c = _load(epilogue.c, work, half, i, j, spec)
-        inputs += (_affine(sums[half], c, vectors[half], epilogue, spec),)
-    return inputs
-
-
-@triton.jit
-def activate(inputs: tl.tuple, epilogue: Epilogue, work: Work, spec: tl.constexpr) -> tl.tuple:
-    """D's values and the preactivations, as stored."""
-    result = inputs[0]
-    if epilogue.activation is not None:
-        result = epilogue.activation(result)
-    if spec.gated:
-        result *= inputs[1]
-    preactivations = ()
-    if epilogue.preactivation is not None:
-        for half in tl.static_range(len(inputs)):
-            preactivations += (_stored(inputs[half], epilogue.preactivation, work, spec),)
-    return _stored(result, epilogue.d, work, spec), preactivations
+from .conversions import clamp_to_int32, narrow, widen
+from .parameters import Epilogue, Matrix, Operation, Work
 
 
 @triton.jit
@@ -51,39 +17,103 @@ def write_results(sums: tl.tensor, epilogue: Epilogue, work: Work, spec: tl.cons
     """Evaluate a tile and store it through pointers."""
     i = tl.arange(0, spec.tile_m)[:, None]
     j = tl.arange(0, spec.tile_width)[None, :]
-    vectors = load_vectors(epilogue, work, i, j, spec)
-    inputs = preactivate(halves(sums) if spec.gated else (sums,), vectors, epilogue, work, i, j, spec)
-    result, preactivations = activate(inputs, epilogue, work, spec)
-    store_tile(epilogue.d, result, work, False, i, j)
-    for half in tl.static_range(len(preactivations)):
-        store_tile(epilogue.preactivation, preactivations[half], work, half, i, j)
+    loaded = load_operands(epilogue.loading, work, i, j, spec)
+    tiles = apply_loading(epilogue, halves(sums) if spec.gated else (sums,), loaded, work)
+    results = apply_storing(epilogue, tiles, work)
+    for index in tl.static_range(len(results)):
+        store_tile(epilogue.outputs[index].matrix, results[index], work, epilogue.outputs[index].up, i, j)
 
 
 @triton.jit
-def _affine(x: tl.tensor, c: tl.tensor, vectors: tl.tuple, epilogue: Epilogue, spec: tl.constexpr) -> tl.tensor:
-    scale_a, scale_b, bias = vectors
-    real: tl.constexpr = _real(spec)
-    if epilogue.alpha is not None:
-        factor = epilogue.alpha.to(real)
-        x = x.to(real)
-        if epilogue.scale_a is not None:
-            x *= scale_a
-        if epilogue.scale_b is not None:
-            factor = factor * scale_b
-        x *= factor
-    if epilogue.c is not None:
-        if epilogue.beta is not None:
-            c *= epilogue.beta.to(real)
-        x = x.to(real) + c
-    if epilogue.bias is not None:
-        x = x.to(real) + bias
-    return x
+def load_operands(operations: tl.tuple, work: Work, i: tl.tensor, j: tl.tensor, spec: tl.constexpr) -> tl.tuple:
+    """For each operation and each half of the tile: its factor and its addend."""
+    loaded = ()
+    for index in tl.static_range(len(operations)):
+        own = ()
+        for half in tl.static_range(tl.constexpr(spec.halves)):
+            factor = _load(operations[index].factor, work, half, i, j, spec)
+            own += ((factor, _load(operations[index].addend, work, half, i, j, spec)),)
+        loaded += (own,)
+    return loaded
+
+
+@triton.jit
+def apply_loading(epilogue: Epilogue, tiles: tl.tuple, loaded: tl.tuple, work: Work) -> tl.tuple:
+    """The operations that take a tile and its operands, and return a tile."""
+    results = ()
+    for half in tl.static_range(len(tiles)):
+        x = tiles[half]
+        for index in tl.static_range(len(epilogue.loading)):
+            factor, addend = loaded[index][half]
+            x = epilogue.loading[index].apply(x, factor, addend, epilogue.loading[index], work)
+        results += (x,)
+    return results
+
+
+@triton.jit
+def apply_storing(epilogue: Epilogue, tiles: tl.tuple, work: Work) -> tl.tuple:
+    """The operations that take and return the tiles and the outputs so far. Returns the outputs, as stored."""
+    outputs = ()
+    for index in tl.static_range(len(epilogue.storing)):
+        tiles, outputs = epilogue.storing[index].apply(tiles, outputs, epilogue.storing[index], work)
+    stored = ()
+    for index in tl.static_range(len(epilogue.outputs)):
+        stored += (_narrowed((outputs + tiles)[index], epilogue.outputs[index].matrix),)
+    return stored
+
+
+@triton.jit
+def multiply(x: tl.tensor, factor: tl.tensor, addend: tl.tensor, operation: Operation, work: Work) -> tl.tensor:
+    """x * (scalar * factor) + addend, of those that exist. An integer accumulator becomes f32 here."""
+    if x.dtype.is_int():
+        x = clamp_to_int32(x).to(tl.float32)
+    if not _is_zero(operation.scalar):
+        factor = operation.scalar.to(x.dtype) if _is_zero(operation.factor) else operation.scalar.to(x.dtype) * factor
+    return x * factor if _is_zero(operation.addend) else tl.fma(x, factor, addend)
+
+
+@triton.jit
+def add(x: tl.tensor, factor: tl.tensor, addend: tl.tensor, operation: Operation, work: Work) -> tl.tensor:
+    """x + scalar * addend. Integers add up in int64, and so exactly."""
+    if not _is_zero(operation.scalar):
+        return tl.fma(addend, operation.scalar.to(x.dtype), x)
+    else:
+        return (x.to(tl.int64) if x.dtype.is_int() else x) + addend
+
+
+@triton.jit
+def clear_tail(x: tl.tensor, factor: tl.tensor, addend: tl.tensor, operation: Operation, work: Work) -> tl.tensor:
+    """Zero past the last group."""
+    return tl.where(work.live, x, 0)
+
+
+@triton.jit
+def keep(tiles: tl.tuple, outputs: tl.tuple, operation: Operation, work: Work) -> tl.tuple:
+    """Make the tiles, as they are now, the next outputs."""
+    return tiles, outputs + tiles
+
+
+@triton.jit
+def activate(tiles: tl.tuple, outputs: tl.tuple, operation: Operation, work: Work) -> tl.tuple:
+    """What lies past the last group passes unchanged."""
+    x = tl.where(work.live, operation.function(tiles[0]), tiles[0])
+    return (x,) if len(tiles) == 1 else (x, tiles[1]), outputs
+
+
+@triton.jit
+def gate(tiles: tl.tuple, outputs: tl.tuple, operation: Operation, work: Work) -> tl.tuple:
+    x, up = tiles
+    if x.dtype.is_int():
+        # Beyond 2^31 a factor saturates the result anyway, and within it the product fits int64.
+        x = tl.minimum(tl.maximum(x.to(tl.int64), -(2**31)), 2**31)
+        up = tl.minimum(tl.maximum(up.to(tl.int64), -(2**31)), 2**31)
+    return (tl.where(work.live, x * up, 0),), outputs
 
 
 @triton.jit
 def _load(operand: Matrix, work: Work, up: tl.constexpr, i: tl.tensor, j: tl.tensor, spec: tl.constexpr) -> tl.tensor:
     """A tile of an operand; just a row or a column of it where a stride is 0. Triton cannot return None."""
-    if operand is None:
+    if _is_zero(operand):
         return 0
     else:
         matrix = select_matrix(operand, work)
@@ -95,21 +125,20 @@ def _load(operand: Matrix, work: Work, up: tl.constexpr, i: tl.tensor, j: tl.ten
         if operand.in_table:
             inside &= matrix.address.to(tl.int64) != 0
         source = pointers(matrix, work.row, up_column(work) if up else work.col, i, j)
-        return widen(tl.load(source, mask=inside, other=0), operand.coding, _real(spec), False)
-
-
-@triton.constexpr_function
-def _real(spec: tl.constexpr) -> tl.dtype:
-    return tl.float64 if spec.accumulator == "fp64" else tl.float32
-
-
-@triton.constexpr_function
-def _is_zero(stride: object) -> bool:
-    return isinstance(stride, int) and stride == 0
+        return widen(tl.load(source, mask=inside, other=0), operand.coding, _dtype(spec.epilogue_type), False)
 
 
 @triton.jit
-def _stored(x: tl.tensor, target: Matrix, work: Work, spec: tl.constexpr) -> tl.tensor:
-    if spec.grouping == "rows" or spec.grouping == "columns":
-        x = tl.where(work.live, x, 0)
+def _narrowed(x: tl.tensor, target: Matrix) -> tl.tensor:
     return narrow(x, target.coding, target.address.dtype.element_ty)
+
+
+@triton.constexpr_function
+def _dtype(name: str) -> tl.dtype:
+    return tl.dtype(name)
+
+
+@triton.constexpr_function
+def _is_zero(argument: object) -> bool:
+    """Whether it is compiled in as 0."""
+    return isinstance(argument, int) and argument == 0

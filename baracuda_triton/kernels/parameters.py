@@ -26,6 +26,7 @@ class Spec:
     overlap_launch: bool = False  # programmatic dependent launch
     overlap_edges: bool = False  # some results are written twice, alike; not where C might be D
     accumulator: str = "fp32"
+    epilogue_type: str = "fp32"  # what its operands are converted to
     tf32: bool = False
     promote: bool = False  # sum each step of K apart, then add it outside the tensor core
     native_fp8: bool = False
@@ -61,6 +62,11 @@ class Spec:
     def tile_width(self) -> int:
         """Columns of D in a tile."""
         return self.tile_n // self.halves
+
+    @property
+    def remainder(self) -> int:
+        """K's remainder starts with an instruction, or a promoted step, so the bits are the same without it."""
+        return self.tile_k if self.promote else 32
 
     @property
     def b_packing(self) -> int:
@@ -160,16 +166,27 @@ class Extent(NamedTuple):
     last_byte: Any = None  # the bits that count in the last byte of K, if not all
 
 
+class Operation(NamedTuple):
+    """One step of an epilogue. 0 stands for what it lacks: Triton cannot take the length of a tuple with None in it."""
+
+    apply: Any  # a function of `epilogue.py`
+    scalar: Any = 0  # alpha or beta
+    factor: Any = 0  # matrices that are loaded for it
+    addend: Any = 0
+    function: Any = 0  # an activation
+
+
+class Output(NamedTuple):
+    matrix: Any
+    up: Any = False  # it goes to the matrix's up half
+
+
 class Epilogue(NamedTuple):
-    d: Any
-    alpha: Any = None  # None: 1, and integer sums stay integers
-    beta: Any = None
-    c: Any = None
-    bias: Any = None
-    scale_a: Any = None
-    scale_b: Any = None
-    preactivation: Any = None
-    activation: Any = None
+    """Operations that load come first, so that a main loop can issue their loads early."""
+
+    loading: Any
+    storing: Any
+    outputs: Any  # of what `keep` kept, and then D
 
 
 class Work(NamedTuple):
@@ -183,7 +200,7 @@ class Work(NamedTuple):
     rows: Any
     cols: Any
     depth: Any
-    live: Any  # false past the last group, where D is zero
+    live: Any  # false past the last group
 
 
 class HeadStart(NamedTuple):

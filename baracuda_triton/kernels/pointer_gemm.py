@@ -4,7 +4,6 @@ import triton
 import triton.language as tl
 
 from .addressing import pointers, select_matrix
-from .conversions import clamp_to_int32
 from .dependent_launch import admit_next_kernel, await_previous_kernel, await_with, prefetch
 from .epilogue import write_results
 from .parameters import Epilogue, Extent, HeadStart, Matrix
@@ -42,7 +41,12 @@ def finish_sums(
     Given A and B, it computes from them any sum that came out as NaN: that is how split f32 marks values
     that bf16 parts cannot carry.
     """
-    work, _ = locate(tl.program_id(0), first_cursor(), extent, None, spec)
+    lanes = tl.arange(0, LANES)
+    if spec.grouping != "none":
+        await_previous_kernel(spec)
+        if tl.program_id(0) >= count_tiles(extent, lanes, spec):
+            return
+    work, _ = locate(tl.program_id(0), first_cursor(), extent, lanes, spec)
     await_with(work, spec)
     admit_next_kernel(spec)
     i = tl.arange(0, spec.tile_m)[:, None]
@@ -59,6 +63,4 @@ def finish_sums(
                 sums += tl.load(source, mask=inside & (first + offset < slices), other=0)
     elif tl.max((sums != sums).to(tl.int32)) > 0:
         sums = tl.where(sums == sums, sums, sum_products(a, b, None, extent, work, spec))
-    if spec.accumulator == "int32":
-        sums = clamp_to_int32(sums)
     write_results(sums, epilogue, work, spec)

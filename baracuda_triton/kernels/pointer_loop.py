@@ -6,12 +6,9 @@ import triton
 import triton.language as tl
 
 from .addressing import pointers, select_matrix, up_column
-from .conversions import as_fp8, clamp_to_int32, round_to_tf32, unpack_nibbles, widen
+from .conversions import as_fp8, round_to_tf32, unpack_nibbles, widen
 from .parameters import S4, U4, Extent, Matrix, View, Work
 from .schedule import ceil_div
-
-# K's remainder starts at a multiple of every instruction's depth, so that the bits do not depend on whether it exists.
-REMAINDER = tl.constexpr(32)
 
 
 class Inputs(NamedTuple):
@@ -31,7 +28,7 @@ def sum_products(a: Matrix, b: Matrix, scales: Matrix, extent: Extent, work: Wor
             start = run * spec.exact_depth
             depth = tl.minimum(work.depth - start, spec.exact_depth)
             total += _sum_run(inputs, scales, extent, work, work.k + start, depth, spec)
-        return clamp_to_int32(total)
+        return total
     else:
         return _sum_run(inputs, scales, extent, work, work.k, work.depth, spec)
 
@@ -65,7 +62,7 @@ def _sum_run(
     sums = tl.full((spec.tall, spec.tile_k if spec.wide == 1 else spec.wide), 0, _accumulator(spec))
     whole = depth
     if spec.k_remainder:
-        whole = tl.maximum(depth - 1, 0) // REMAINDER * REMAINDER
+        whole = tl.maximum(depth - 1, 0) // spec.remainder * spec.remainder
     for step in tl.range(ceil_div(whole, spec.tile_k), num_stages=spec.stages, loop_unroll_factor=spec.unroll):
         done = step * spec.tile_k
         sums = _step(sums, inputs, scales, work, k + done, whole - done, None, True, spec)
@@ -106,7 +103,7 @@ def _step(
 
     precision: tl.constexpr = "tf32" if spec.tf32 else "ieee"
     if by_element:
-        return sums + tall.to(sums.dtype) * wide.to(sums.dtype)
+        return tl.fma(tall.to(sums.dtype), wide.to(sums.dtype), sums)
     elif spec.promote:
         factor = 1.0
         if scales is not None:
@@ -133,7 +130,7 @@ def _load(
     spec: tl.constexpr,
 ) -> tl.tensor:
     """Rows `first + lines` of a matrix whose columns are K, with K along `k_axis`, and zeros outside."""
-    length: tl.constexpr = spec.tile_k if in_loop or spec.wide == 1 else REMAINDER
+    length: tl.constexpr = spec.tile_k if in_loop or spec.wide == 1 else spec.remainder
     ks = tl.expand_dims(tl.arange(0, length // packing), 1 - k_axis)
     source = pointers(matrix, first, k // packing, tl.expand_dims(lines, k_axis), ks)
     mask = tl.expand_dims(inside, k_axis)

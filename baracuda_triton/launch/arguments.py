@@ -87,7 +87,6 @@ class Descriptor:
     place: Place = field(compare=False, repr=False)
     shape: tuple[int, ...] = field(compare=False, repr=False)
     strides: tuple[int, ...] = field(compare=False, repr=False)
-    span: int = field(compare=False, repr=False)  # bytes that the tensor really covers
     dtype: torch.dtype
     block: tuple[int, ...]
     round_tf32: bool = field(default=False, compare=False, repr=False)
@@ -123,6 +122,7 @@ class Kernel:
     instruction: Instruction | None = None  # what the bytes of an 8-bit product really hold
     width: int | None = None  # the columns that `wgmma` is narrowed to
     max_registers: int | None = None
+    scratch_bytes: int = 0  # that a block may use for descriptors of its own
     streaming_stores: bool = False  # what TMA stores is the first to leave L2
 
     @functools.cached_property

@@ -12,6 +12,8 @@ from triton.experimental.gluon._runtime import GluonASTSource
 
 from ..kernels.hopper.layouts import shared_layout
 from ..problem import ALIGNMENT
+from ..versions import mismatch, require
+from ..vocabulary.errors import NotSupportedError
 from .arguments import (
     RUNTIME_ARGUMENTS,
     TRITON_TYPES,
@@ -30,34 +32,61 @@ from .lock import TRITON_LOCK
 
 _DESCRIPTOR_TYPES = TRITON_TYPES | {torch.float8_e4m3fn: "fp8e4nv", torch.float8_e5m2: "fp8e5"}
 
+require(
+    "triton",
+    {
+        "compiler:compile": "src target options",
+        "compiler:ASTSource": "fn signature constexprs attrs",
+        "compiler:ASTSource.hash": "self",
+        "backends.nvidia.compiler:CUDABackend.make_cubin": "self src metadata opt capability",
+        **{f"backends.nvidia.compiler:CUDAOptions.{name}": "" for name in ("arch", "maxnreg", "enable_fp_fusion")},
+    },
+)
+
 
 class Compiled(NamedTuple):
     binary: Binary
     ptx: str
 
 
-def compile_kernel(kernel: Kernel) -> Compiled:
+def compile_kernel(kernel: Kernel, key: str) -> Compiled:
+    """`key` names the kernel in Triton's cache."""
     target = GPUTarget("cuda", kernel.gpu, 32)
     options = {
         "arch": f"sm{kernel.target}",
         "num_warps": kernel.warps,
         "num_stages": kernel.stages,
         "maxnreg": kernel.max_registers,
-        "enable_fp_fusion": True,
+        "enable_fp_fusion": False,  # the compiler would fuse differently from one tile, or row, to the next
         "enable_reflect_ftz": True,  # only the exponentials of the activations see it
         "sanitize_overflow": False,
     }
+    if kernel.gpu == 110 and triton.__version__.startswith("3.6."):
+        raise NotSupportedError("sm_110 is not supported by Triton 3.6: install Triton 3.7 or later")
     with TRITON_LOCK:
-        compiled = triton.compile(_source(kernel), target, options)
+        source = _source(kernel)
+        source.hash = lambda: key  # Triton's own misses the code of a constant's properties
+        compiled = triton.compile(source, target, options)
     metadata, cubin = compiled.metadata, compiled.asm["cubin"]
     ptx = rewrite(compiled.asm["ptx"], kernel)
     if ptx != compiled.asm["ptx"]:
         backend = make_backend(target)
         cubin = backend.make_cubin(ptx, {}, backend.parse_options(options), kernel.gpu)
+    _check_needs(kernel, metadata)
     boxes = [Box(box["block_size"], box["swizzle"]) for box in getattr(metadata, "tensordesc_meta", None) or ()]
     return Compiled(
         Binary(metadata.name, cubin, 32 * metadata.num_warps, metadata.shared, _parameter_sizes(ptx), boxes), ptx
     )
+
+
+def _check_needs(kernel: Kernel, metadata: Any) -> None:
+    """Raise if the binary expects of its launch what ours does not give."""
+    descriptors = sum(isinstance(argument, Descriptor) for argument in kernel.runtime_arguments)
+    boxes = getattr(metadata, "tensordesc_meta", None) or ()
+    if len(boxes) != descriptors or not all(box["swizzle"] in range(4) for box in boxes):
+        raise mismatch("triton", "it describes TMA's boxes in another way")
+    if metadata.num_ctas != 1 or metadata.profile_scratch_size or metadata.global_scratch_size > kernel.scratch_bytes:
+        raise mismatch("triton", "its kernel wants a cluster or scratch memory, as when it is instrumented")
 
 
 def _parameter_sizes(ptx: str) -> list[int]:

@@ -109,15 +109,11 @@ class TensorMap:
             _L2_PROMOTION_128B,
             0,
         )
-        # Drivers up to CUDA 13.1 may mark a small tensor as one whose first 128 KiB can be read. NVIDIA's remedy is
-        # to clear that bit.
-        self._flags = c_uint64.from_address(self.location + 8)
-        self._keep = ~(1 << 21) if descriptor.span < 128 << 10 else -1
+        # CUTLASS clears a bit of small tensors' descriptors, for a fault on Blackwell. On Hopper it is never set.
         self._encode = library().cuTensorMapEncodeTiled
 
     def move_to(self, address: int) -> None:
         self.address = None
         self._base.value = address
         check(self._encode(*self._arguments))
-        self._flags.value &= self._keep
         self.address = address

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from ctypes import addressof, byref, c_int64, c_void_p
 
 from ..problem import Device
+from ..versions import mismatch
 from ..vocabulary.errors import InternalError
 from . import driver
 from .arguments import ADDRESS_SLOTS, SCALAR_SLOTS, SLOTS, Descriptor, Integer, Kernel, Launch, Place, Pointer, Scalar
@@ -110,7 +111,7 @@ def _load(kernel: Kernel, device: Device) -> tuple[Binary, c_void_p]:
     if key not in _loaded:
         binary = binary_for(kernel)
         if binary.parameter_sizes != parameter_sizes(kernel):
-            raise InternalError("this version of Triton passes kernel parameters in a way that is not supported")
+            raise mismatch("triton", "it passes kernel parameters in another way")
         if binary.shared_memory > device.shared_memory:
             raise InternalError(
                 f"the kernel needs {binary.shared_memory} bytes of shared memory, of {device.shared_memory}"

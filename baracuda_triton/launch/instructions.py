@@ -22,7 +22,8 @@ _NATIVE = {
     "b1": _BITS + ".xor.popc",
 }
 
-# From sm_90 on those are emulated, by a slow call. Two products of reworked registers (from {x} into {y}) do the same.
+# From sm_90 on those are emulated, by a slow call. Two products of reworked registers (from {x} into {y}) do the same,
+# though for bits only on sm_90: later GPUs emulate `and.popc` too.
 _LOW = "and.b32 {y}, {x}, 0x0F0F0F0F;"
 _HIGH = "shr.u32 {y}, {x}, 4; and.b32 {y}, {y}, 0x0F0F0F0F;"
 _SIGNED = " and.b32 sign, {y}, 0x08080808; mad.lo.u32 {y}, sign, 30, {y};"  # 8 * 30 fills the high nibble
@@ -56,7 +57,7 @@ def _integer_rule(ptx: str, instruction: Instruction, gpu: int) -> tuple[str, Re
         return re.escape(_FP8) + r"([^;]*), 1, 1;", rf".s32.{instruction}.{instruction}\1;"
     if instruction == "u8":
         return r"(mma\S*)\.s8\.s8", r"\1.u8.u8"
-    if gpu < 90:
+    if gpu < 90 or (instruction == "b1" and gpu > 90):
         return re.escape(_S8), _NATIVE[instruction]
     return _S8_STATEMENT, functools.partial(_in_two, *_IN_TWO[instruction])
 

@@ -17,6 +17,7 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, TensorHandle
 from triton.runtime.jit import JITFunction
 
+from ..versions import remark, require
 from ..vocabulary.errors import InternalError
 from .arguments import (
     SLOTS,
@@ -34,6 +35,10 @@ from .lock import TRITON_LOCK
 # NumPy lacks these, so the interpreter holds their bits in unsigned integers.
 _TORCH_ONLY = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
 
+_PATCHED = ("create_fsub", "create_masked_load", "cast_impl", "create_fp_to_fp", "create_dot")
+require("triton", {f"runtime.interpreter:InterpreterBuilder.{name}": "" for name in _PATCHED})
+require("triton", {"runtime.interpreter:_patch_lang": "fn", "runtime.interpreter:_get_np_dtype": ""})
+
 
 class InterpreterRunner:
     def __init__(self, launches: Sequence[Launch]) -> None:
@@ -45,7 +50,9 @@ class InterpreterRunner:
             try:
                 _interpret(launch, slots)
             except Exception as error:
-                raise InternalError(f"interpreting {launch.kernel.function.name} failed: {error!r}") from error
+                raise InternalError(
+                    f"interpreting {launch.kernel.function.name} failed{remark('triton')}: {error!r}"
+                ) from error
 
 
 def _interpret(launch: Launch, slots: dict[str, Any]) -> None:
@@ -84,7 +91,8 @@ def interpreting(instruction: Instruction | None) -> Iterator[None]:
     scopes = [interpreter._patch_lang(_scalar), interpreter._patch_lang(tl.sum.fn)]  # `tl`, and `tl.core`
     patch = scopes[-1].set_attr
     try:
-        patch(JITFunction, "__call__", lambda function, *args, **kwargs: _rewritten(function.fn)(*args, **kwargs))
+        for kind in (JITFunction, InterpretedFunction):  # `triton.jit` gives the latter under TRITON_INTERPRET
+            patch(kind, "__call__", lambda function, *args, **kwargs: _rewritten(function.fn)(*args, **kwargs))
         patch(tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item()))
         patch(tl, "range", _range)
         patch(tl, "inline_asm_elementwise", _inline_asm)
@@ -172,11 +180,15 @@ def _dot(
         left, right = ((side.view(np.int32) & ~0x1FFF).view(np.float32) for side in (left, right))
     if instruction not in (None, "s8"):
         left, right = _unpacked(left, instruction), _unpacked(right, instruction)
-    # Every output is summed alike, wherever it stands: BLAS would not promise that.
-    product = np.einsum("ik,jk->ij", left.astype(np.float64, order="C"), right.astype(np.float64, order="C"))
-    if instruction == "b1":
-        product = left.sum(1)[:, None] + right.sum(1)[None, :] - 2 * product
-    return TensorHandle((product + sums.data).astype(sums.data.dtype), sums.dtype.scalar)
+    # Every output is summed alike, wherever it stands (BLAS would not promise that), an instruction's depth at a time.
+    total, depth = sums.data, left.shape[1] if sums.dtype.scalar.is_int() else 16
+    for k in range(0, left.shape[1], depth):
+        x, y = (side[:, k : k + depth].astype(np.float64, order="C") for side in (left, right))
+        product = np.einsum("ik,jk->ij", x, y)
+        if instruction == "b1":
+            product = x.sum(1)[:, None] + y.sum(1)[None, :] - 2 * product
+        total = (product + total).astype(total.dtype)
+    return TensorHandle(total, sums.dtype.scalar)
 
 
 def _unpacked(stored: np.ndarray, instruction: Instruction | None) -> np.ndarray:

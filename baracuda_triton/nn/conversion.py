@@ -18,10 +18,11 @@ from torch.nn.utils import parametrize
 from ..vocabulary.errors import InvalidProblemError
 from ..vocabulary.kinds import ElementKind
 from .fused import OPTIONS
-from .linear import Linear
+from .linear import Linear, nonlinear_class
 from .quantized_linear import quantize_in_place
 from .quantizer import Format
 
+_LAYERS: Any = (torch.nn.Linear, Linear)
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -57,7 +58,7 @@ def convert(
     if quantize is None and group_size is not None:
         raise InvalidProblemError(f"group_size = {group_size} needs quantize to be set")
     form = None if quantize is None else Format.named(quantize, group_size)
-    layers = {name: module for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
+    layers = {name: module for name, module in model.named_modules() if isinstance(module, _LAYERS)}
     excluded = _matching(layers, [exclude] if isinstance(exclude, str) else exclude)
     owners = collections.Counter(id(tensor) for module in model.modules() for tensor in module._parameters.values())
     report = ConversionReport()
@@ -105,7 +106,7 @@ def _try_quantizing(layer: torch.nn.Linear, form: Format, owners: collections.Co
     """Quantise the layer, or leave it as it is and say why."""
     if parametrize.is_parametrized(layer) or "weight" not in layer._parameters:
         return "it is parametrised"
-    if type(layer) not in (torch.nn.Linear, Linear):
+    if type(layer) not in (torch.nn.Linear, Linear, nonlinear_class(Linear)):
         return f"it is a {type(layer).__name__}"
     if owners[id(layer.weight)] > 1:
         return "its weight is tied to another"

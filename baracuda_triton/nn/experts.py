@@ -85,7 +85,7 @@ class GroupedExperts(torch.nn.Module):
     def mix(self, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
         """Send each token of `x` (..., features) to the experts in `choices` (..., k), and sum them by `weights`.
 
-        A choice that names no expert, such as -1, adds nothing.
+        A choice that names no expert, such as -1, adds nothing, whatever its weight.
         """
         if choices.shape != weights.shape or choices.shape[:-1] != x.shape[:-1] or choices.dim() != x.dim():
             shapes = f"x is {tuple(x.shape)}, choices {tuple(choices.shape)} and weights {tuple(weights.shape)}"
@@ -93,8 +93,10 @@ class GroupedExperts(torch.nn.Module):
         if choices.is_floating_point():
             raise InvalidProblemError(f"choices is {choices.dtype} and must hold the experts' indices as integers")
         # Rows past the last offset come out as zeros, so that is where choices of no expert are sorted to.
-        ranked, order = choices.flatten().long().where(choices.flatten() >= 0, self.experts).sort(stable=True)
+        choices = choices.long()
+        named = (choices >= 0) & (choices < self.experts)
+        ranked, order = choices.where(named, self.experts).flatten().sort(stable=True)
         offs = torch.searchsorted(ranked, torch.arange(self.experts, device=x.device), right=True, out_int32=True)
         rows = self(x.reshape(-1, x.shape[-1])[order // choices.shape[-1]], offs)
         by_token = torch.empty_like(rows).index_copy(0, order, rows).view(*choices.shape, rows.shape[-1])
-        return (by_token * weights.unsqueeze(-1)).sum(-2).to(rows.dtype)
+        return (by_token * weights.where(named, 0).unsqueeze(-1)).sum(-2).to(rows.dtype)

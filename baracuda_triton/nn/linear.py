@@ -1,20 +1,29 @@
 """The fused linear layer, and the gated MLP made of two."""
 
+import copyreg
+import functools
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ..functional import linear
-from ..vocabulary.errors import InvalidProblemError
+from ..functional.arguments import Options
+from ..functional.gradients import activate
+from ..vocabulary.errors import InvalidProblemError, NotSupportedError
 from .fused import FusedLayer
 
-torch.fx.wrap("linear")  # a converted model can still be traced symbolically
+torch.fx.wrap("apply_layer")  # a converted model can still be traced symbolically
 
 
 class Linear(FusedLayer, torch.nn.Linear):
     """`activation(x @ weight.T + bias)`, with the parameters and the initialisation of `torch.nn.Linear`.
 
-    With `gated=True` the weight's rows are [gate | up], and the result is `out_features // 2` wide.
+    With `gated=True` the weight's rows are [gate | up], and the result is `out_features // 2` wide. Only a layer with
+    neither is also a `torch.nn.Linear`: tools such as peft add to the result of one, or replace it.
     """
+
+    reset_parameters = torch.nn.Linear.reset_parameters  # `nonlinear_class` does not inherit it
 
     def __init__(
         self,
@@ -32,7 +41,62 @@ class Linear(FusedLayer, torch.nn.Linear):
         self._set_options(activation, gated, batch_invariant)
 
     def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias, **self._options())
+        return apply_layer(input, self.weight, self.bias, **self._options())
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in ("activation", "gated"):
+            self._choose_class()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._choose_class()
+
+    def _choose_class(self) -> None:
+        if (self.activation or self.gated) and torch.nn.Linear in type(self).__mro__:
+            self.__class__ = nonlinear_class(type(self))
+
+
+@functools.lru_cache(maxsize=256)
+def nonlinear_class(plain: Any) -> type[Any]:
+    """A subclass that has all of a layer's ancestors but `torch.nn.Linear`."""
+
+    class WithoutTorchLinear(type(plain)):  # type: ignore[misc]
+        def mro(cls) -> list[type]:
+            return [base for base in super().mro() if base is not torch.nn.Linear]
+
+    def reduce(layer: Linear, protocol: int) -> tuple[Any, ...]:
+        return copyreg._reconstructor, (plain, object, None), layer.__getstate__()  # type: ignore[attr-defined]
+
+    return WithoutTorchLinear(plain.__name__, (plain,), {"__reduce_ex__": reduce, "__module__": plain.__module__})
+
+
+def apply_layer(x: Tensor, weight: Tensor, bias: Tensor | None, **options: Any) -> Tensor:
+    """`linear`, for all that `torch.nn.Linear` takes."""
+    if not (_is_foreign(x) or _is_foreign(weight)):
+        return linear(x, weight, bias, **options)
+    if options["batch_invariant"]:
+        raise NotSupportedError("batch_invariant is not supported for sparse or complex tensors, or subclasses")
+    result = torch.nn.functional.linear(x, weight, bias)
+    return activate(result, Options(activation=options["activation"], gated=options["gated"]))
+
+
+def _is_foreign(x: Tensor) -> bool:
+    """Whether its product is not one of dense real matrices: it is sparse, complex, or has one of its own."""
+    if type(x) is Tensor or type(x) is torch.nn.Parameter:
+        return not (x.layout is torch.strided and x.is_floating_point())
+    if not isinstance(x, Tensor) or x.is_nested or hasattr(x, "device_mesh"):
+        return False
+    return hasattr(x, "__tensor_flatten__")  # it wraps other tensors, as a quantised weight does
+
+
+def options_of(name: str, layer: torch.nn.Module) -> dict[str, Any]:
+    """The options of a layer that is to be copied, which must compute nothing beyond them."""
+    if isinstance(layer, FusedLayer) and type(layer).forward.__module__.startswith(__package__):
+        return layer._options()
+    if type(layer).forward is not torch.nn.Linear.forward:
+        raise InvalidProblemError(f"{name} is a {type(layer).__name__} with its own forward, which a copy would lose")
+    return {}
 
 
 class GatedMLP(torch.nn.Module):
@@ -63,22 +127,31 @@ class GatedMLP(torch.nn.Module):
         self.down = Linear(hidden_features, features, bias, device, dtype, batch_invariant=batch_invariant)
 
     @classmethod
+    @torch.enable_grad()  # a parametrised weight shows only so whether it is frozen
     def from_linears(
         cls, gate: torch.nn.Linear, up: torch.nn.Linear, down: torch.nn.Linear, *, activation: str | None = "silu"
     ) -> "GatedMLP":
-        """A gated MLP with copies of three layers' parameters."""
+        """A gated MLP with copies of three layers' parameters, frozen where those are."""
         layers = {"gate": gate, "up": up, "down": down}
+        options = {name: options_of(name, layer) for name, layer in layers.items()}
+        for name in (name for name in layers if options[name].get("activation") or options[name].get("gated")):
+            raise InvalidProblemError(f"{name} is {layers[name]}; it must have no activation or gating of its own")
         has_bias = gate.bias is not None
         fitting = gate.weight.shape == up.weight.shape == down.weight.T.shape
         if not fitting or any((layer.bias is not None) != has_bias for layer in layers.values()):
             found = "; ".join(f"{name} is {layer}" for name, layer in layers.items())
             raise InvalidProblemError(f"gate and up must be alike, down their reverse, and all or none biased: {found}")
-        mlp = cls(gate.in_features, gate.out_features, has_bias, "meta", activation=activation)
+        invariant = any(chosen.get("batch_invariant") for chosen in options.values())
+        mlp = cls(
+            gate.in_features, gate.out_features, has_bias, "meta", activation=activation, batch_invariant=invariant
+        )
         for name in ("weight", "bias") if has_bias else ("weight",):
-            joined = torch.cat([getattr(gate, name), getattr(up, name)])
-            setattr(mlp.gate_up, name, torch.nn.Parameter(joined.detach()))
-            setattr(mlp.down, name, torch.nn.Parameter(getattr(down, name).detach().clone()))
-        return mlp
+            first, second, last = (getattr(layer, name) for layer in layers.values())
+            if first.requires_grad != second.requires_grad:
+                raise InvalidProblemError(f"gate and up become one {name}, so both must be frozen or neither")
+            setattr(mlp.gate_up, name, torch.nn.Parameter(torch.cat([first, second]).detach(), first.requires_grad))
+            setattr(mlp.down, name, torch.nn.Parameter(last.detach().clone(), last.requires_grad))
+        return mlp.train(gate.training)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down(self.gate_up(x))

@@ -12,7 +12,10 @@ from ..functional.conversion import stored
 from ..packing import Packed
 from ..vocabulary.kinds import ElementKind
 from .fused import FusedLayer
+from .linear import options_of
 from .quantizer import Format, QuantizedWeight, quantize
+
+_SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
 
 class QuantizedLinear(FusedLayer):
@@ -50,13 +53,13 @@ class QuantizedLinear(FusedLayer):
         cls, layer: torch.nn.Linear, kind: ElementKind | str = "s8", *, group_size: int | None = None
     ) -> Self:
         """A quantised copy of a layer, fused or not."""
-        options = layer._options() if isinstance(layer, FusedLayer) else {}
+        options = options_of("layer", layer)
         quantized = cls(
             layer.in_features, layer.out_features, False, "meta", kind=kind, group_size=group_size, **options
         )
         quantized._hold(quantized.format, *_quantized(layer.weight, quantized.format), layer.weight.dtype)
         quantized.bias = copy.deepcopy(layer.bias)
-        return quantized
+        return quantized.train(layer.training)
 
     @property
     def quantized_weight(self) -> QuantizedWeight:
@@ -69,6 +72,8 @@ class QuantizedLinear(FusedLayer):
 
     def forward(self, input: Tensor) -> Tensor:
         out_dtype = None
+        if input.layout in _SPARSE:
+            input = input.to_dense()
         # Weight-only products take 16-bit activations, which autocast provides if it is on.
         if input.dtype is torch.float32 and not torch.is_autocast_enabled("cuda" if input.is_cuda else "cpu"):
             input, out_dtype = input.bfloat16(), torch.float32

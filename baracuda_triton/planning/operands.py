@@ -7,7 +7,6 @@ import torch
 from ..kernels.parameters import E4M3, E5M2, FROM_TABLE, RAGGED_ROWS, S4, U4, Matrix
 from ..launch.arguments import Descriptor, Integer, Place, Pointer
 from ..problem import ALIGNMENT, Operand
-from ..problem.overlap import Window
 from ..problem.sides import round_up
 from ..vocabulary.kinds import ElementKind
 
@@ -56,11 +55,10 @@ def descriptor_argument(located: Located, shape: tuple[int, ...], block: list[in
     leading, many = operand.row_stride, RAGGED_ROWS.value
     strides = (operand.outer_stride, operand.batch_stride, leading, 1)
     dimensions = [(size, stride) if stride else (1, leading) for size, stride in zip(shape, strides, strict=True)]
-    span = Window(0, operand.dtype.itemsize, shape, strides).nbytes
     if ragged:
         dimensions[:3] = (many + 1, 2**64 // many - leading), (many + 1, leading), (many, leading)
     sizes, steps = zip(*dimensions, strict=True)
-    return Descriptor(place, sizes, steps, span, operand.dtype, tuple(block))
+    return Descriptor(place, sizes, steps, operand.dtype, tuple(block))
 
 
 def _table_descriptor(dtype: torch.dtype, typical_length: int, block: list[int]) -> Descriptor:
@@ -68,4 +66,4 @@ def _table_descriptor(dtype: torch.dtype, typical_length: int, block: list[int])
     vector, many = ALIGNMENT // dtype.itemsize, RAGGED_ROWS.value
     length = round_up(typical_length, vector)
     shape, strides = (many, many, many, length), (many * vector, vector, length, 1)
-    return Descriptor(Place("workspace"), shape, strides, 0, dtype, tuple(block))
+    return Descriptor(Place("workspace"), shape, strides, dtype, tuple(block))

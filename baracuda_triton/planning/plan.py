@@ -3,12 +3,16 @@
 import functools
 import warnings
 from collections.abc import Iterable
+from pathlib import Path
 
 from ..launch.arguments import Launch
 from ..launch.runner import Runner, runner_for
 from ..problem import Problem
-from ..selection import Config, fit
+from ..selection import Config, choose, fit
+from ..selection.user_tables import warn_of_entry
+from ..vocabulary.errors import InternalError
 from ..vocabulary.kinds import BackendKind
+from ..vocabulary.preference import PlanPreference
 from .steps import launches_of
 
 _SLOW_IN_THE_INTERPRETER = 10**9  # floating-point operations
@@ -17,10 +21,11 @@ _SLOW_IN_THE_INTERPRETER = 10**9  # floating-point operations
 class Plan:
     """Owns no device memory. Its kernels are compiled when it first runs."""
 
-    def __init__(self, problem: Problem, config: Config, reason: str) -> None:
+    def __init__(self, problem: Problem, config: Config, reason: str, table: Path | None = None) -> None:
         self.problem = problem
         self.config = config
         self.reason = reason
+        self._table = table  # the user's, if the config came from there
         self.workspace_bytes = fit.workspace_bytes(problem, config)
         self._runner: Runner | None = None
 
@@ -58,7 +63,15 @@ class Plan:
             device = self.problem.device
             if device.backend is BackendKind.INTERPRETER and self.problem.flops > _SLOW_IN_THE_INTERPRETER:
                 _say_it_is_slow()
-            self._runner = runner_for(self.launches, device)
+            try:
+                self._runner = runner_for(self.launches, device)
+            except InternalError as error:
+                if self._table is None:
+                    raise
+                # The workspace has been announced by now, so the untuned choice must make do with it.
+                limits = PlanPreference(self.workspace_bytes, allow_sm90a=self.config.kernel == "tma")
+                self._runner = Plan(self.problem, *choose(self.problem, limits, use_tuned=False)).load()
+                warn_of_entry(self._table, self.problem, str(error).splitlines()[0])
         return self._runner
 
     def __str__(self) -> str:

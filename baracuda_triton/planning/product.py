@@ -50,7 +50,9 @@ def launch_of(
 
 def base_spec(problem: Problem, tile_m: int, tile_n: int, results: Results) -> Spec:
     accumulator = _ACCUMULATORS[problem.arithmetic.accumulator]
-    return Spec(tile_m, tile_n, grouping=problem.grouping.value, gated=results.gated, accumulator=accumulator)
+    epilogue_type = "fp32" if accumulator == "int32" and not problem.exact else accumulator
+    types = {"accumulator": accumulator, "epilogue_type": epilogue_type}
+    return Spec(tile_m, tile_n, grouping=problem.grouping.value, gated=results.gated, **types)  # type: ignore[arg-type]
 
 
 def extent_of(problem: Problem, results: Results, depth: int = 0, n_unit: int = 1, k_unit: int = 1) -> Extent:

@@ -1,10 +1,11 @@
 """What a kernel does with its sums: the problem's epilogue, or a plain store for a later kernel."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from ..kernels.parameters import Epilogue, Matrix
+from ..kernels.parameters import Epilogue, Matrix, Operation, Output
 from ..launch.arguments import Descriptor, DeviceFunction, Place, Scalar
 from ..problem import Grouping, Operand, Problem
 from ..problem.sides import settled, vector_length
@@ -41,14 +42,34 @@ class Results:
             name: matrix_argument(located, vector=self._store_vector(name) if staged and name in _RESULTS else 1)
             for name, located in self.operands.items()
         }
-        problem = self.problem
-        if not self.final or problem.bare:
-            return Epilogue(**matrices)
-        activation = problem.activation and DeviceFunction("activations", problem.activation.value)
-        return Epilogue(alpha=Scalar("alpha"), beta=problem.c and Scalar("beta"), activation=activation, **matrices)
+        problem, loading, storing = self.problem, [], []
+        scaled = self.final and not problem.exact
+        if "scale_a" in matrices:
+            loading.append(_operation("multiply", factor=matrices["scale_a"]))
+        if scaled:
+            loading.append(_operation("multiply", Scalar("alpha"), matrices.get("scale_b", 0), matrices.get("bias", 0)))
+        elif "bias" in matrices:
+            loading.append(_operation("add", addend=matrices["bias"]))
+        if self.final and problem.grouping in (Grouping.ROWS, Grouping.COLUMNS):
+            loading.append(_operation("clear_tail"))
+        if "c" in matrices:
+            loading.append(_operation("add", Scalar("beta") if scaled else 0, addend=matrices["c"]))
+        if "preactivation" in matrices:
+            storing.append(_operation("keep"))
+        if self.final and problem.activation:
+            storing.append(_operation("activate", function=DeviceFunction("activations", problem.activation.value)))
+        if self.gated:
+            storing.append(_operation("gate"))
+        outputs = tuple(Output(matrices[name], up) for name, up in self._outputs)
+        return Epilogue(tuple(loading), tuple(storing), outputs)
+
+    @property
+    def _outputs(self) -> list[tuple[str, bool]]:
+        kept = (False, True)[: 1 + self.gated] if "preactivation" in self.operands else ()
+        return [*(("preactivation", up) for up in kept), ("d", False)]
 
     def descriptors(self, block: list[int], slices: int) -> tuple[Descriptor | None, ...]:
-        """For D and each half of the preactivation, where TMA can store it."""
+        """For each output, where TMA can store it."""
         problem = self.problem
         shape = (problem.outer * slices, problem.batch, problem.m, self.width)
         ragged = problem.grouping is Grouping.ROWS
@@ -64,8 +85,7 @@ class Results:
                 Located(operand, place.shifted(half * self.width * size), in_table), shape, block, ragged
             )
 
-        halves = range(1 + self.gated) if "preactivation" in self.operands else ()
-        return describe("d", 0), *(describe("preactivation", half) for half in halves)
+        return tuple(describe(name, up) for name, up in self._outputs)
 
     def _store_vector(self, name: str) -> int:
         """Elements that a store along a row can move without passing the row's end."""
@@ -73,6 +93,10 @@ class Results:
         vector = vector_length(operand)
         whole = operand.col_stride == 1 and self.width % vector == 0 and problem.grouping is not Grouping.COLUMNS
         return vector if whole else 1
+
+
+def _operation(name: str, *arguments: Any, **named: Any) -> Operation:
+    return Operation(DeviceFunction("epilogue", name), *arguments, **named)
 
 
 def final_results(problem: Problem) -> Results:

@@ -51,7 +51,7 @@ def _products_of_parts(problem: Problem, config: Config, a: Input, b: Input, sum
         results = partial_results(problem, sums, add=count < SPLIT_PARTS)
         operands = a.side.operand, transposed(b.side.operand), results.operands["d"].operand
         parts = Problem(problem.device, ElementKind.BF16, ElementKind.BF16, problem.m, problem.n, depth, *operands)
-        parts = parts._replace(batch=problem.batch, outer=problem.outer)
+        parts = parts._replace(batch=problem.batch, outer=problem.outer, grouping=problem.grouping)
         chosen = config._replace(pack=False)
         # Only the largest term is promoted, so the others have registers for a larger tile.
         if count > 1 and config.kernel == "tma":

@@ -77,6 +77,7 @@ def tma_launch(product: Product) -> Launch:
         streaming_stores=results.final and problem.d_bytes > _STREAMED_RESULTS,
         instruction=None if a.side.kind.dtype.is_floating_point else INSTRUCTIONS.get(a.side.kind, "s8"),
         width=spec.used if spec.used < spec.wide else None,
+        scratch_bytes=fit.TABLE_SCRATCH_PER_BLOCK if in_table else 0,
         max_registers=_REGISTERS[spec.consumers],
     )
     return replace(launch, scratch=Place("workspace")) if in_table else launch

@@ -55,7 +55,7 @@ class CheckedCall:
         _refuse_overlap(windows)
 
         operands = {name: place.operand for name, place in placed.items() if name != "c" or beta}
-        problem = problem_of(product, device_for(device or home), operands, alpha)
+        problem = problem_of(product, device_for(device or home), operands, alpha, beta)
         check_supported(problem)
         for name, window in windows.items():
             if window.address + window.nbytes > ADDRESS_LIMIT:

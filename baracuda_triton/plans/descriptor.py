@@ -100,11 +100,11 @@ def problem_of(
     device: Device,
     operands: Mapping[str, Any],
     alpha: float = 1.0,
+    beta: float = 1.0,
     grouping: Grouping = Grouping.NONE,
 ) -> Problem:
     """The planner's view of a resolved descriptor whose operands lie as `operands` says."""
     assert product.b_element
-    plain = alpha == 1 and len(operands) == 3 and not product.activation and not product.gated
     return Problem(
         device,
         product.element,
@@ -119,8 +119,7 @@ def problem_of(
         grouping=grouping,
         scale_group=product.scale_group,
         split_f32=bool(product.split_f32),
-        bare=plain and product.out_dtype == torch.int32,
-    )
+    ).with_scalars(alpha, beta)
 
 
 def dense_operands(product: GemmDescriptor, alignment: int = 1) -> dict[str, Operand]:

@@ -3,17 +3,19 @@
 import dataclasses
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..planning import PlanCache
-from ..problem import Device, Problem
+from ..problem import Device, Problem, device_for
+from ..problem.overlap import Window
 from ..vocabulary.errors import Status
 from ..vocabulary.sku import FamilyKind
 from ..vocabulary.views import MatrixMut, Workspace
 from .call import CheckedCall
 from .descriptor import GemmDescriptor, dense_operands, problem_of
 from .placement import MatrixLike, VectorLike
-from .pointers import ASKING, NULL, Stream, locate, real, stream_handle
+from .pointers import ASKING, NULL, NegativeViewError, Stream, locate, real, stream_handle
 from .selected import SelectedPlan
 
 _calls: PlanCache[CheckedCall] = PlanCache()
@@ -58,16 +60,23 @@ class GemmPlan(SelectedPlan):
             alpha = real("alpha", alpha)
         if type(beta) is not float:
             beta = real("beta", beta) if beta is not None else 0.0 if c is None else 1.0
-        a_at, a_facts = locate(a)
-        b_at, b_facts = locate(b)
-        d_at, d_facts = locate(d)
-        c_at, c_facts = NULL if c is None else locate(c)
-        bias_at, bias_facts = NULL if bias is None else locate(bias)
-        scale_a_at, scale_a_facts = NULL if scale_a is None else locate(scale_a)
-        scale_b_at, scale_b_facts = NULL if scale_b is None else locate(scale_b)
-        scratch_at, scratch_facts = NULL if workspace is None else locate(workspace)
+        try:
+            a_at, a_facts = locate(a)
+            b_at, b_facts = locate(b)
+            d_at, d_facts = locate(d)
+            c_at, c_facts = NULL if c is None else locate(c)
+            bias_at, bias_facts = NULL if bias is None else locate(bias)
+            scale_a_at, scale_a_facts = NULL if scale_a is None else locate(scale_a)
+            scale_b_at, scale_b_facts = NULL if scale_b is None else locate(scale_b)
+            scratch_at, scratch_facts = NULL if workspace is None else locate(workspace)
+        except NegativeViewError:
+            given = {"a": a, "b": b, "c": c, "d": d, "bias": bias, "scale_a": scale_a, "scale_b": scale_b}
+            if not any(map(_is_negative, given.values())):
+                raise
+            self._run_resolved(given, stream, alpha=alpha, beta=beta, workspace=workspace)
+            return
         key = (
-            self, alpha == 1.0, not beta,
+            self, alpha == 1.0, beta == 1.0, not beta,
             a_facts, b_facts, c_facts, d_facts, bias_facts, scale_a_facts, scale_b_facts, scratch_facts,
         )  # fmt: skip
         try:
@@ -80,3 +89,22 @@ class GemmPlan(SelectedPlan):
         if stream is not ASKING:
             handle = stream_handle(stream, call.device)
             call.launch(handle, scratch_at, alpha, beta, a_at, b_at, d_at, c_at, bias_at, scale_a_at, scale_b_at)
+
+    def _run_resolved(self, given: dict[str, Any], stream: Stream, **others: Any) -> None:
+        """Run on copies of negative views, which are made on the run's stream."""
+        handle = None if stream is ASKING or stream is None else stream_handle(stream, device_for(self.device))
+        with torch.cuda.stream(None if handle is None else torch.cuda.get_stream_from_external(handle)):
+            copies = {name: _resolved(x) for name, x in given.items() if _is_negative(x)}
+            self.run(**given | copies, **others, stream=stream)
+            if "d" in copies and stream is not ASKING:
+                given["d"].copy_(copies["d"])
+
+
+def _is_negative(operand: Any) -> bool:
+    return isinstance(operand, Tensor) and operand.is_neg()
+
+
+def _resolved(view: Tensor) -> Tensor:
+    """With the view's strides, which the plan checks."""
+    span = view.as_strided((Window.of(view).nbytes // view.itemsize,), (1,))
+    return span.resolve_neg().as_strided(view.shape, view.stride())

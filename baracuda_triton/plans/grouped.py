@@ -81,7 +81,7 @@ class GroupedGemmPlan(SelectedPlan):
             raise InvalidProblemError(f"run was given {prepared!r:.60} and takes what this plan's prepare returned")
         alpha, beta = real("alpha", alpha), real("beta", prepared.has_c if beta is None else beta)
         scratch_at, scratch_facts = locate(workspace)
-        key = (self, prepared.token, alpha == 1.0, not beta, scratch_at, scratch_facts)
+        key = (self, prepared.token, alpha == 1.0, beta == 1.0, not beta, scratch_at, scratch_facts)
         plan = _plans.get(key) or _plans.keep(key, self._plan_run(prepared, alpha, beta, Scratch.of(workspace)))
         plan.run(stream_handle(stream, prepared.device), scratch_at, alpha, beta, **prepared.addresses)
 
@@ -104,7 +104,7 @@ class GroupedGemmPlan(SelectedPlan):
         problem = table_problem(
             self.descriptor,
             prepared.device,
-            reads_c=bool(beta),
+            beta=beta,
             alpha=alpha,
             unaligned=groups.unaligned(),
             vectors=vectors,

@@ -32,18 +32,18 @@ def table_problem(
     typical: GemmDescriptor,
     device: Device,
     *,
-    reads_c: bool = False,
     alpha: float = 1.0,
+    beta: float = 0.0,
     unaligned: Sequence[str] = (),
     vectors: Mapping[str, Operand] | None = None,
 ) -> Problem:
     """The problem of `typical.batch` groups that are about as large as `typical` says."""
     one = dataclasses.replace(typical, batch=1)
     operands = dense_operands(one, ALIGNMENT) | dict(vectors or {})
-    if reads_c:
+    if beta:
         operands["c"] = slots_of(one)["c"].dense(1, ALIGNMENT)
     operands |= {name: operands[name]._replace(aligned=False) for name in unaligned if name in operands}
-    problem = problem_of(typical, device, operands, alpha, Grouping.TABLE)
+    problem = problem_of(typical, device, operands, alpha, beta, Grouping.TABLE)
     check_supported(problem)
     return problem._replace(m=min(typical.m * typical.batch, SIZE_LIMIT - 1))
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..launch import current_stream
 from ..packing import Packed
 from ..problem import Device
-from ..problem.overlap import Window
+from ..problem.overlap import Window, check_memory
 from ..vocabulary.errors import InvalidProblemError
 from ..vocabulary.views import MatrixRef, VectorRef, Workspace
 
@@ -24,6 +24,10 @@ NULL = (0, None)  # what `locate` makes of None
 _VIEWS = (MatrixRef, VectorRef, Workspace)
 
 
+class NegativeViewError(InvalidProblemError):
+    """Only a caller that may allocate can mend it."""
+
+
 def locate(operand: Any) -> tuple[int, Hashable]:
     """Its address, and every other fact that a verdict on it rests on. Warm calls spend most of their time here."""
     if operand is None:
@@ -33,6 +37,9 @@ def locate(operand: Any) -> tuple[int, Hashable]:
     if isinstance(operand, Tensor):
         try:
             address = operand.data_ptr()
+            if operand.is_neg():
+                raise NegativeViewError("an operand is a negative view, whose memory lacks the sign: use resolve_neg()")
+            check_memory(operand)
             return address, (
                 address & 15 if address else -1,
                 operand.dtype,
@@ -40,6 +47,8 @@ def locate(operand: Any) -> tuple[int, Hashable]:
                 operand.shape,
                 operand.stride(),
             )
+        except InvalidProblemError:
+            raise
         except RuntimeError as error:
             raise InvalidProblemError(f"an operand is a tensor without strided memory of its own: {error}") from None
     if isinstance(operand, Packed):

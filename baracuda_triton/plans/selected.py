@@ -44,6 +44,8 @@ class SelectedPlan(abc.ABC):
         limit = preference.max_workspace_bytes
         if limit is not None and whole("max_workspace_bytes", limit) < 0:
             raise InvalidProblemError(f"max_workspace_bytes is {limit} and must be 0 or more, or None for no limit")
+        if preference.batch_invariant:  # else how a run's operands lie would decide whether their copies fit
+            preference = preference._replace(max_workspace_bytes=0)
         product, target = descriptor.resolved(), device_for(device)
         key = (cls, product, preference, target)
         return _selected.get(key) or _selected.keep(

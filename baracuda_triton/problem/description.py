@@ -33,8 +33,8 @@ class Grouping(Kind):
     NONE = "none"  # equal batches
     # `groups` is contiguous int32 cumulative ends along one dimension, whose size in the problem is the total.
     # Every operand is indexed by that total dimension, and by the group through its `batch_stride`.
-    ROWS = "rows"  # D's rows past the last end are zero
-    COLUMNS = "columns"  # D's columns past the last end are zero
+    ROWS = "rows"  # D's rows past the last end are beta * C, or zero
+    COLUMNS = "columns"  # and here its columns
     DEPTH = "depth"  # one D for each group
     # `groups` is int32 (m, n, k) triples. The addresses of A, B, C and D are those of int64 arrays of addresses, with
     # int64 arrays `lda` to `ldd` in place of the stride that is not 1. `aligned` then covers the addresses, the
@@ -74,7 +74,19 @@ class Problem(NamedTuple):
     grouping: Grouping = Grouping.NONE
     scale_group: int = 0  # values of K under one row of scale_b (4-bit weights), or 0
     split_f32: bool = False  # F32_STRICT operands may be multiplied as bf16 parts
-    bare: bool = False  # an integer sum stored as int32 with no epilogue, and so never made a float
+    exact: bool = False  # the epilogue stays in integers: see `with_scalars`
+
+    def with_scalars(self, alpha: float, beta: float) -> "Problem":
+        """The problem, told whether these factors leave an int32 result nothing to round."""
+        whole = all(x is None or not x.dtype.is_floating_point for x in (self.c, self.bias))
+        unscaled = alpha == 1 and (beta == 1 or not self.c) and not (self.scale_a or self.scale_b)
+        smooth = self.activation not in (None, ActivationKind.RELU)
+        return self._replace(exact=self.d.dtype == torch.int32 and whole and unscaled and not smooth)
+
+    @property
+    def bare(self) -> bool:
+        """Whether it is an integer sum with no epilogue."""
+        return self.exact and not (self.c or self.bias or self.activation or self.gated)
 
     @property
     def arithmetic(self) -> Arithmetic:

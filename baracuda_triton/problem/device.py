@@ -25,7 +25,9 @@ class Device(NamedTuple):
     @property
     def target(self) -> int:
         """The capability whose instructions its kernels use."""
-        return self.capability if self.capability < 90 or self.arch is ArchSku.SM90A else 80
+        if self.capability < 90 or self.arch is ArchSku.SM90A:
+            return self.capability
+        return 80 if _sm80_only() else 89  # the newest whose instructions every later GPU has
 
     @property
     def has_fp8(self) -> bool:

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ..vocabulary.errors import InvalidProblemError
+
 _MAX_WORK = 100_000  # steps of NumPy's search, which is exponential at worst; ordinary slices take a handful
 
 
@@ -92,3 +94,13 @@ def _phantom(address: int, itemsize: int, shape: tuple[int, ...], strides: tuple
     sizes, byte_strides = zip(*steps, (itemsize, 1), strict=True)
     interface = {"version": 3, "typestr": "|u1", "data": (address, True), "shape": sizes, "strides": byte_strides}
     return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def check_memory(tensor: torch.Tensor) -> None:
+    """A view keeps its address when its storage is freed or shrunk, as FSDP does."""
+    held, needed = tensor.untyped_storage().nbytes(), Window.of(tensor).nbytes
+    if needed and held < tensor.storage_offset() * tensor.itemsize + needed:
+        raise InvalidProblemError(
+            f"a tensor of shape {tuple(tensor.shape)} has elements but no memory for them: "
+            f"its storage has {held} bytes, and may have been freed"
+        )

@@ -6,7 +6,7 @@ import torch
 
 from ..packing import Packed
 from .activations import ACTIVATIONS
-from .product import activate, halves, inner_products, scaled
+from .product import activate, gemm, halves, inner_products, scaled
 from .rounding import spacing, store
 from .summation import summation_error
 from .terms import Terms, read_terms
@@ -53,6 +53,9 @@ def expect(
     """The bound for `gemm(a, b, c, **keywords)`, to check any number of results against."""
     terms = read_terms(a, b, c, **keywords)
     x = _preactivation(terms)
+    if terms.exact:
+        value = gemm(a, b, c, **keywords)
+        return Expectation(value, value)
     if terms.gated:
         gate, up = (_Estimate(*half) for half in zip(halves(x.value), halves(x.error), strict=True))
         x = _multiplied(terms, _activated(terms, gate), up)

@@ -55,7 +55,7 @@ def inner_products(terms: Terms) -> torch.Tensor:
         return total
     if terms.inner_product == "multiply_add":
         return (total + 2**31) % 2**32 - 2**31
-    return total.clamp(-(2**31), 2**31 - 1)
+    return total if terms.exact else total.clamp(-(2**31), 2**31 - 1)
 
 
 def scaled(terms: Terms, x: torch.Tensor) -> torch.Tensor:

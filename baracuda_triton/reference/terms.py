@@ -30,6 +30,7 @@ class Terms:
     gated: bool
     out_dtype: torch.dtype
     vector_dims: tuple[int, ...]  # dimensions of the result that vector operands take away
+    exact: bool  # an int32 result whose epilogue stays in integers
 
     @property
     def arithmetic(self) -> Arithmetic:
@@ -70,6 +71,8 @@ def read_terms(
     if gated and right.shape[-1] % 2:
         raise InvalidProblemError(f"a gated product needs an even n, as [gate | up]; n is {right.shape[-1]}")
     if isinstance(scale_b, torch.Tensor) and scale_b.dim() > 1 and scale_b.shape[-2] > 1:
+        if scale_b.shape[-1] != right.shape[-1]:
+            raise InvalidProblemError(f"scale_b has shape {tuple(scale_b.shape)}; it needs a column for each of b's")
         right, scale_b = right * _along_k(_real(scale_b), right.shape[-2]), None
 
     factors = [_real(x) if isinstance(x, torch.Tensor) else x for x in (scale_a, scale_b) if x is not None]
@@ -77,6 +80,11 @@ def read_terms(
     addends += [_real(bias)] if bias is not None else []
     for dim in reversed(vector_dims):
         addends = [x.unsqueeze(dim) if x.dim() else x for x in addends]
+    out_dtype = out_dtype or arithmetic.outputs[0]
+    whole = (c is None or beta == 0 or (beta == 1 and not c.is_floating_point())) and (
+        bias is None or not bias.is_floating_point()
+    )
+    unscaled = alpha == 1 and not factors and str(activation) in ("None", "relu")
     return Terms(
         left,
         right,
@@ -87,8 +95,9 @@ def read_terms(
         addends,
         None if activation is None else ActivationKind(activation),
         gated,
-        out_dtype or arithmetic.outputs[0],
+        out_dtype,
         vector_dims,
+        arithmetic.accumulator == out_dtype == torch.int32 and whole and unscaled,
     )
 
 

@@ -1,6 +1,7 @@
 """The config for a problem: a user's tuned entry if there is one, else the shipped tile with the best estimate."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from ..problem import ALIGNMENT, HOST, Grouping, Operand, Problem
@@ -13,21 +14,28 @@ from .config import Config
 from .cost import load_of, price
 from .shipped_tables import family_of, shipped_table
 from .staging import stage_operands
-from .user_tables import tuned_config
+from .user_tables import tuned_config, warn_of_entry
 
 _FREE_WORKSPACE = 64 << 20  # a plan may want this, and twice its operands' bytes
 _INVARIANT_ROWS = 256  # batch-invariant plans are chosen as if for this many rows
+_INVARIANT_SIZE = 1024  # and this N or K, where groups differ in it
 _MOST_SLICES = 128
 
 
 class Choice(NamedTuple):
     config: Config
     reason: str
+    table: Path | None = None  # the user's, if it came from there
 
 
-def choose(problem: Problem, preference: PlanPreference) -> Choice:
-    if not preference.batch_invariant and (tuned := tuned_config(problem)) and _allowed(problem, tuned[0], preference):
-        return Choice(*tuned)
+def choose(problem: Problem, preference: PlanPreference, use_tuned: bool = True) -> Choice:
+    if use_tuned and not preference.batch_invariant and (tuned := tuned_config(problem)):
+        config, path = tuned
+        if _allowed(problem, config, preference):
+            return Choice(config, f"tuned on this GPU, in {path}", path)
+        # An entry also stands for operands that lie otherwise than those it was tuned on, and may not suit them.
+        if stage_operands(problem, config) and (obstacle := fit.obstacle(problem, config)):
+            warn_of_entry(path, problem, obstacle)
     microseconds, config = next(_estimates(problem, preference), (0, None))
     if config is None:
         raise NotSupportedError("a product with 2^31 tiles or more is not supported")
@@ -98,8 +106,11 @@ def _allowed(problem: Problem, config: Config, preference: PlanPreference) -> bo
     if preference.batch_invariant:
         # Under a limit on the workspace, whether an operand could be packed would depend on the batch.
         may_pack = config.pack or config.kernel == "tma"
-        return config.split == 1 and not (
-            may_pack and (preference.max_workspace_bytes is not None or problem.grouping is Grouping.TABLE)
+        # A GEMV tile's order of summation follows the operands' alignment.
+        return (
+            config.split == 1
+            and config.sides[1] > 1
+            and not (may_pack and (preference.max_workspace_bytes is not None or problem.grouping is Grouping.TABLE))
         )
     wanted = fit.workspace_bytes(problem, config)
     if not wanted:
@@ -113,11 +124,17 @@ def _operand_bytes(problem: Problem) -> int:
 
 
 def _without_batch(problem: Problem) -> Problem:
-    """The problem with all that depends on its rows replaced: their number, and where A, C and D lie."""
-    a = Operand(problem.a.dtype, round_up(max(problem.k, 1), ALIGNMENT), 1)
-    d = Operand(problem.d.dtype, problem.width, 1)
-    batch = 1 if problem.grouping is Grouping.NONE else problem.batch
-    return problem._replace(m=_INVARIANT_ROWS, batch=batch, outer=1, a=a, d=d, c=None, preactivation=None)
+    """The problem with all replaced that other rows or groups could change: their sizes, and where operands lie."""
+    grouped = problem.grouping is not Grouping.NONE
+    in_table = problem.grouping is Grouping.TABLE
+    n = _INVARIANT_SIZE if in_table or problem.grouping is Grouping.COLUMNS else problem.n
+    k = _INVARIANT_SIZE if in_table or problem.grouping is Grouping.DEPTH else problem.k
+    depth = round_up(max(k, 1), 128)
+    a, d = Operand(problem.a.dtype, depth, 1), Operand(problem.d.dtype, round_up(n, ALIGNMENT), 1)
+    by_rows = problem.b.col_stride == 1 and not in_table and min(n, k) > 1
+    b = Operand(problem.b.dtype, *((d.row_stride, 1) if by_rows else (1, depth)))
+    sizes = {"m": _INVARIANT_ROWS, "n": n, "k": k, "batch": 2 if grouped else 1, "outer": 1}
+    return problem._replace(**sizes, a=a, b=b, d=d, c=None, preactivation=None)
 
 
 def _interpreter_steps(problem: Problem, config: Config) -> float:

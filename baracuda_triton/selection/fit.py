@@ -20,6 +20,7 @@ _TMA_MATH = {
 }
 _LARGEST_PRODUCT = {ElementKind.S8: 128**2, ElementKind.U8: 255**2, ElementKind.S4: 8**2, ElementKind.U4: 15**2}
 _FP8_RUN = 128  # values of K that Hopper may sum in its short fp8 accumulator
+_REGISTERS = 65536
 _BOOKKEEPING_BYTES = 1024  # barriers, and what Triton passes between warps
 
 
@@ -33,8 +34,8 @@ def obstacle(problem: Problem, config: Config) -> str | None:
         return "that kernel cannot read these operands"
     if reason := (_tma_obstacle if config.kernel == "tma" else _pointer_obstacle)(problem, config):
         return reason
-    if in_parts(problem, config) and problem.grouping is not Grouping.NONE:
-        return "only plain and batched products are multiplied in parts"
+    if in_parts(problem, config) and problem.grouping in (Grouping.DEPTH, Grouping.TABLE):
+        return "groups that differ in K are not multiplied in parts"
     if problem.arithmetic.math is MathPrecision.FP8 and config.tile_k > _FP8_RUN:
         return f"fp8 sums are promoted every {_FP8_RUN} values of K at most"
     if config.split > 1:
@@ -57,6 +58,9 @@ def _pointer_obstacle(problem: Problem, config: Config) -> str | None:
         return "its tile and warps must be powers of two, and it has no ping-pong"
     if max(tall, wide) > 256 or tall * wide > 8192 * config.warps or config.tile_k > 512 * problem.a_kind.packing:
         return "the tile is too large"
+    sums = tall * (config.tile_k if wide == 1 else wide) * problem.arithmetic.accumulator.itemsize // 4
+    if sums >= _REGISTERS:
+        return "its accumulators would take all of the registers"
     if problem.gated and config.tile_n < 2:
         return "a gated tile needs two columns"
     if wide == 1:
@@ -229,7 +233,10 @@ def tma_blocks_per_sm(problem: Problem, config: Config) -> int:
 def partial_sums(problem: Problem) -> Operand:
     """How unfinished sums lie in the workspace. Slices of K take the place of the outer batches."""
     leading = round_up(problem.n, 4)
-    return Operand(problem.arithmetic.accumulator, leading, 1, problem.m * leading, problem.batch * problem.m * leading)
+    one, dtype = problem.m * leading, problem.arithmetic.accumulator
+    if problem.grouping is not Grouping.NONE:
+        return Operand(dtype, leading, 1, 0, one)
+    return Operand(dtype, leading, 1, one, problem.batch * one)
 
 
 def partial_bytes(problem: Problem, config: Config) -> int:

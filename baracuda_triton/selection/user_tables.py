@@ -31,11 +31,15 @@ class Table(NamedTuple):
 _in_use: dict[str, Table] = {}  # by the file's name
 
 
-def tuned_config(problem: Problem) -> tuple[Config, str] | None:
+def tuned_config(problem: Problem) -> tuple[Config, Path] | None:
     """The user's entry for this problem, and where it came from. Whether it can run is for the caller to check."""
     table = _in_use.get(_file_name(problem.device)) or _first_reading(problem.device)
     config = table.configs.get(table_key(problem)) if table.configs else None
-    return None if config is None else (config, f"tuned on this GPU, in {table.path}")
+    return None if config is None else (config, table.path)
+
+
+def warn_of_entry(path: Path, problem: Problem, fault: object) -> None:
+    warnings.warn(f'the entry "{table_key(problem)}" in {path} is passed over: {fault}', stacklevel=2)
 
 
 def table_key(problem: Problem) -> str:

@@ -76,5 +76,4 @@ def dense_problem(
         grouping=grouping,
         scale_group=scale_group,
         split_f32=split_f32,
-        bare=out_dtype == torch.int32 and not (bias or activation or gated or c or scales or preactivation),
-    )
+    ).with_scalars(1, 1)

@@ -25,8 +25,8 @@ class Values:
         (mean_a, spread_a), (mean_b, spread_b) = self._moments(problem.a_kind), self._moments(problem.b_kind)
         k = max(problem.k, 1)
         typical_sum = k * mean_a * mean_b + math.sqrt(k) * math.hypot(mean_a, spread_a) * math.hypot(mean_b, spread_b)
-        self.alpha = 1.0 if problem.bare else float(f"{self._typical / typical_sum:.3g}")
-        self.beta = 0.0 if problem.c is None else -0.7
+        self.alpha = 1.0 if problem.exact else float(f"{self._typical / typical_sum:.3g}")
+        self.beta = 0.0 if problem.c is None else 1.0 if problem.exact else -0.7
 
     def draw(self, name: str, like: torch.Tensor) -> torch.Tensor:
         """Values for the operand `name`, to be copied into `like`."""

@@ -160,10 +160,15 @@ class Workload:
         plain["out_dtype"] = buffer.view.dtype
         if self.problem.grouping is Grouping.NONE:
             return expect(**self.arguments(self.parts[0]) | plain)
-        # Outside every group, offsets give zeros and a table leaves what was there.
+        # Outside every group, offsets give beta * C or zeros, and a table leaves what was there.
         buffer.poison()
         blank = buffer.view if self.problem.grouping is Grouping.TABLE else torch.zeros_like(buffer.view)
         whole = Expectation(blank.clone(), blank.clone())
+        if self.problem.c and self.problem.grouping in (Grouping.ROWS, Grouping.COLUMNS):
+            c = self.buffers["c"].view
+            if name != "d" or not self.problem.gated:
+                a, b = (c.new_empty(shape, dtype=torch.float32) for shape in ((self.problem.m, 0), (0, self.problem.n)))
+                whole = expect(a, b, c, beta=self.beta, out_dtype=buffer.view.dtype)
         for part in self.parts:
             if part.m and part.n:
                 for end, piece in zip(whole, expect(**self.arguments(part) | plain), strict=True):

@@ -172,7 +172,7 @@ def install(monkeypatch):
             **{name: lambda *args, name=name: getattr(tl, name)(*args) for name in ("program_id", "num_programs")},
             **{
                 name: lambda *args, name=name, **named: getattr(tl, name)(*args, **named)
-                for name in ("where", "minimum", "maximum", "load", "pointer_type")
+                for name in ("where", "minimum", "maximum", "load", "pointer_type", "fma")
             },
             "arange": lambda start, end, layout: tl.arange(start, end),
             "full": lambda shape, fill, dtype, layout: tl.full(shape, fill, dtype),

@@ -4,9 +4,12 @@ import re
 
 import pytest
 import torch
+import triton
 
+from baracuda_triton import NotSupportedError
 from baracuda_triton.launch.compiler import compile_kernel
 from baracuda_triton.launch.gpu import parameter_sizes
+from baracuda_triton.launch.store import key_of
 from baracuda_triton.planning import plan_for, plan_with
 from baracuda_triton.problem import Device, Grouping
 from baracuda_triton.problem.device import KNOWN_GPUS
@@ -63,7 +66,7 @@ NEWER_GPU = Device("sm_120 GPU", 120, 170, 101376)
 def compiled_ptx(plan):
     texts = []
     for launch in plan.launches:
-        binary, ptx = compile_kernel(launch.kernel)
+        binary, ptx = compile_kernel(launch.kernel, key_of(launch.kernel))
         assert binary.parameter_sizes == parameter_sizes(launch.kernel)
         assert binary.shared_memory <= plan.problem.device.shared_memory
         if launch.kernel.function.name == "tma_gemm" and not plan.problem.split_f32:
@@ -119,3 +122,20 @@ def test_only_a_result_far_larger_than_l2_is_stored_to_leave_it_first(m, streams
 def test_f32_never_reaches_a_tensor_core():
     problem = dense_problem(KNOWN_GPUS["sm80"], Kind.F32_STRICT, Kind.F32_STRICT, 256, 256, 256)
     assert "mma" not in compiled_ptx(plan_with(problem, Config("pointer", 64, 64, 16, warps=4, stages=2)))
+
+
+@pytest.mark.parametrize("capability", [100, 120])
+def test_newer_cards_keep_fp8_and_take_one_product_for_bits(capability):
+    device = NEWER_GPU._replace(capability=capability)
+    assert re.search(MMA + "e[45]m", compiled_ptx(large_plan(device, "fp8")))
+    bits = compiled_ptx(large_plan(device, "1-bit"))
+    assert "xor.popc" in bits and "and.popc" not in bits
+
+
+def test_sm_110_compiles_or_names_the_triton_that_it_needs():
+    plan = large_plan(NEWER_GPU._replace(capability=110), "bf16")
+    if triton.__version__.startswith("3.6."):
+        with pytest.raises(NotSupportedError, match=r"sm_110.*Triton 3\.6"):
+            compiled_ptx(plan)
+    else:
+        assert "mma.sync" in compiled_ptx(plan)

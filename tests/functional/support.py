@@ -80,6 +80,8 @@ def groups_of(a, b, offs, **keywords):
 def torch_grouped_gemm(a, b, offs, **keywords):
     width = b.shape[-1] // (2 if keywords.get("gated") else 1)
     result = a.new_zeros(*[len(offs)] * (a.dim() == b.dim()), a.shape[-2], width)
+    if "c" in keywords and not keywords.get("gated"):
+        result = result + keywords.get("beta", 1) * keywords["c"]
     for where, arguments in groups_of(a, b, offs, **keywords):
         result[where] = torch_gemm(**arguments)
     return result

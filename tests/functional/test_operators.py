@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import baracuda_triton as bt
 from baracuda_triton import NotSupportedError
+from baracuda_triton.functional.arguments import Options
 
 from .support import checked_gemm
 
@@ -179,12 +180,13 @@ def test_vmap(host):
     assert_identical(*(with_gradients(f, [a]) for f in (torch.vmap(lambda x: bt.gemm(x, b)), lambda x: bt.gemm(x, b))))
 
 
-def test_other_kinds_of_derivative_raise(host):
-    a = host(4, 4)
-    for product in (lambda x: bt.gemm(x, a), lambda x: bt.grouped_gemm([x], [a])[0]):
-        with forward_ad.dual_level(), pytest.raises(NotSupportedError, match="forward-mode"):
-            product(forward_ad.make_dual(a, a))
-        with pytest.raises(NotSupportedError, match="forward-mode"):
-            torch.func.jvp(product, (a,), (a,))
-        with pytest.raises(NotSupportedError, match=r"torch\.func"):
-            torch.func.vjp(product, a)
+def test_the_operator_refuses_the_derivatives_that_only_the_functions_give(host):
+    a, b = host(4, 8, dtype=torch.float32), host(8, 6, dtype=torch.float32)
+
+    def product(x):
+        return torch.ops.baracuda_triton.gemm(x, b, *[None] * 5, *Options(), 1.0, 1.0)
+
+    with forward_ad.dual_level(), pytest.raises(NotSupportedError, match="forward-mode"):
+        product(forward_ad.make_dual(a, a))
+    with pytest.raises(NotSupportedError, match=r"torch\.func"):
+        torch.func.vjp(product, a)

@@ -50,7 +50,8 @@ def multiply(family, path, a, b, *, alpha=1.0, beta=1.0, **operands):
     """D for the given values, on the CPU. C, the bias and the scales keep their own types."""
     problem = family.problem(device_for(), a.shape[0], b.shape[1], a.shape[1])
     types = {name: getattr(problem, name)._replace(dtype=values.dtype) for name, values in operands.items()}
-    workload, plan = prepared(family, path, problem.m, problem.n, problem.k, bare=problem.bare and alpha == 1, **types)
+    workload, plan = prepared(family, path, problem.m, problem.n, problem.k, **types)
+    plan = plan_with(plan.problem.with_scalars(alpha, beta), plan.config)
     for name, values in {"a": a, "b": b, **operands}.items():
         workload.buffers[name].view.copy_(values)
     workload.alpha, workload.beta = alpha, beta

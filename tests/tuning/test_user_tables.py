@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import baracuda_triton as bt
 from baracuda_triton.cli import main
+from baracuda_triton.launch import compiler
 from baracuda_triton.planning import forget_plans, plan_for, plan_with
 from baracuda_triton.problem import HOST, Device, device_for
 from baracuda_triton.problem.device import KNOWN_GPUS
@@ -227,3 +228,25 @@ def test_two_processes_saving_at_once_lose_nothing(path):
         read_table(path)  # a reader takes no lock, and must never see half a table
     assert [saver.returncode for saver in savers] == [0, 0]
     assert set(read_table(path).configs) == {f"{name} {index}" for name in "ab" for index in range(60)}
+
+
+def test_an_entry_that_could_never_compile_is_passed_over(path):
+    entry = {"config": Config("pointer", 256, 256, 64, warps=16, stages=2)._asdict()}
+    path.write_text(json.dumps({"format": 1, "entries": {KEY: entry}}))
+    with pytest.warns(UserWarning, match=rf"{path.name} is passed over.*registers"):
+        assert plan_for(PROBLEM).config.tile_m < 256
+
+
+@pytest.mark.gpu
+def test_an_entry_that_fails_to_compile_is_passed_over(device, folder, tmp_path, monkeypatch):
+    def compile_kernel(kernel, key, real=compiler.compile_kernel):
+        if kernel.stages == 7:
+            raise RuntimeError("ptxas gave up")
+        return real(kernel, key)
+
+    card, entry = device_for(device), {"config": CONFIG._replace(stages=7)._asdict()}
+    save_entry(table_path(card), card, KEY, entry)
+    monkeypatch.setattr(compiler, "compile_kernel", compile_kernel)
+    a, b = (torch.ones(rows, 64, dtype=torch.bfloat16, device=device) for rows in (24, 16))
+    with pytest.warns(UserWarning, match=rf"{table_path(card).name} is passed over.*ptxas gave up"):
+        assert (bt.linear(a, b) == 64).all()

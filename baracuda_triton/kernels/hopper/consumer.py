@@ -44,12 +44,14 @@ def consume(
             if table is None or descriptors[0] is None:
                 window = tensor_window(None, work, rows, spec.grouping == "rows")
             else:
-                if not fits(descriptors[0], epilogue.d, work, rows, cols):
+                if not fits(descriptors[0], epilogue.outputs[0].matrix, work, rows, cols):
                     tma.store_wait(0)  # for the descriptor that is about to be overwritten
                     barrier()
                     block: gl.constexpr = gl.constexpr(spec.d_block)
-                    descriptors = (describe(descriptors[0], table.origin, epilogue.d, work, rows, cols, block),)
-                window = table_window(descriptors[0], table.origin, epilogue.d, work, rows)
+                    descriptors = (
+                        describe(descriptors[0], table.origin, epilogue.outputs[0].matrix, work, rows, cols, block),
+                    )
+                window = table_window(descriptors[0], table.origin, epilogue.outputs[0].matrix, work, rows)
             share = shifted(work, 0 if spec.swap else part * spec.tall, part * spec.tall if spec.swap else 0)
             zeros = gl.full((spec.tall, spec.wide), 0, gl.float32, sums_layout(spec, pipeline.wide.dtype))
             vectors = early_vectors(zeros, epilogue, share, spec) if spec.early_vectors else None

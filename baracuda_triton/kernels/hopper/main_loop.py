@@ -83,7 +83,10 @@ def _one_at_a_time(
         product = warpgroup_mma(tall, wide, zeros if spec.promote else sums, use_acc=not spec.promote, is_async=True)
         product = warpgroup_mma_wait(0, (product,))
         mbarrier.arrive(pipeline.empty.index(stage))
-        sums = sums + product * factor if spec.promote else product
+        if scales is not None:
+            sums = gl.fma(product, factor, sums)
+        else:
+            sums = sums + product if spec.promote else product
         factor = next_factor
         stage, phase = advance(stage, phase, spec)
     _pass_turn(pipeline, consumer, spec)

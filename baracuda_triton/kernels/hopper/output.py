@@ -5,8 +5,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from ..addressing import store_tile
-from ..epilogue import activate, load_vectors, preactivate
-from ..parameters import Epilogue, Matrix, Work
+from ..epilogue import apply_loading, apply_storing, load_operands
+from ..parameters import Epilogue, Output, Work
 from .layouts import row_layout
 from .pieces import cut, indices, pick, work_of
 from .renamed import async_store, barrier
@@ -19,7 +19,7 @@ def early_vectors(zeros: gl.tensor, epilogue: Epilogue, work: Work, spec: gl.con
     i, j = indices(cut(zeros, spec)[0])
     vectors = ()
     for index in gl.static_range(gl.constexpr(spec.pieces)):
-        vectors += (load_vectors(epilogue, work_of(work, index, spec), i, j, spec),)
+        vectors += (load_operands(epilogue.loading, work_of(work, index, spec), i, j, spec),)
     return vectors
 
 
@@ -61,8 +61,8 @@ def _inputs(
 ) -> gl.tuple:
     at = work_of(work, index, spec)
     i, j = indices(sums[0])
-    loaded = load_vectors(epilogue, at, i, j, spec) if vectors is None else vectors
-    return preactivate(sums, loaded, epilogue, at, i, j, spec)
+    loaded = load_operands(epilogue.loading, at, i, j, spec) if vectors is None else vectors
+    return apply_loading(epilogue, sums, loaded, at)
 
 
 @gluon.jit
@@ -80,23 +80,20 @@ def _write_piece(
 ) -> gl.tensor:
     inputs = piece if spec.loads_together else _inputs(piece, None, epilogue, work, index, spec)
     at = work_of(work, index, spec)
-    result, preactivations = activate(inputs, epilogue, at, spec)
-    for half in gl.static_range(len(preactivations)):
-        buffer = staging.index(own + (stores + half) % 2)
-        _store(preactivations[half], epilogue.preactivation, descriptors[1 + half], window, at, half, buffer)
-    stores += len(preactivations)
-    _store(result, epilogue.d, descriptors[0], window, at, 0, staging.index(own + stores % 2))
-    return stores + 1
+    results = apply_storing(epilogue, inputs, at)
+    for output in gl.static_range(len(results)):
+        buffer = staging.index(own + (stores + output) % 2)
+        _store(results[output], epilogue.outputs[output], descriptors[output], window, at, buffer)
+    return stores + len(results)
 
 
 @gluon.jit
 def _store(
     values: gl.tensor,
-    matrix: Matrix,
+    output: Output,
     descriptor: tma.tensor_descriptor,
     window: Window,
     work: Work,
-    up: gl.constexpr,
     buffer: gl.shared_memory_descriptor,
 ) -> None:
     """Store through TMA, or through pointers where the matrix has no descriptor."""
@@ -105,11 +102,11 @@ def _store(
     barrier()
     tile.store(values)
     if descriptor is None:
-        layout: gl.constexpr = row_layout(values.shape[1], matrix.vector)
+        layout: gl.constexpr = row_layout(values.shape[1], output.matrix.vector)
         i = gl.arange(0, values.shape[0], gl.SliceLayout(1, layout))[:, None]
         j = gl.arange(0, values.shape[1], gl.SliceLayout(0, layout))[None, :]
         barrier()
-        store_tile(matrix, tile.load(layout), work, up, i, j)
+        store_tile(output.matrix, tile.load(layout), work, output.up, i, j)
     else:
         fence_async_shared()
         barrier()

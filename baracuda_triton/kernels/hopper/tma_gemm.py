@@ -23,11 +23,13 @@ def tma_gemm(
     head_start: HeadStart,
     spec: gl.constexpr,
 ) -> None:
-    """`descriptors` has one for D and one for each half of the preactivation, or None where TMA cannot store."""
+    """`descriptors` has one for each of the epilogue's outputs, or None where TMA cannot store it."""
     prefetch(head_start)
     a_ring = _buffers(spec.stages * (1 if spec.swap else spec.parts), gl.constexpr(spec.a_stage), a.dtype)
     b_ring = _buffers(spec.stages * (spec.parts if spec.swap else 1), gl.constexpr(spec.b_stage), b.dtype)
-    staging = _buffers(2 * spec.consumers, gl.constexpr(spec.d_block), epilogue.d.address.dtype.element_ty)
+    staging = _buffers(
+        2 * spec.consumers, gl.constexpr(spec.d_block), epilogue.outputs[0].matrix.address.dtype.element_ty
+    )
     full = _barriers(spec.stages, 1)
     empty = _barriers(spec.stages, spec.parts)
     # Memory that is never used goes to something else, which a barrier set up there would corrupt.

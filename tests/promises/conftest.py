@@ -1,0 +1,3 @@
+from tests.functional.conftest import host, random
+
+__all__ = ["host", "random"]
