@@ -3,16 +3,8 @@
 from . import versions  # noqa: F401  (first, since it checks what the other imports assume)
 
 # isort: split
-from . import catalogue, nn, reference
-from .functional import gemm, gemv, grouped_gemm, linear
-from .packing import Packed, pack, unpack
-from .plans import GemmDescriptor, GemmPlan, Group, GroupedGemmPlan, PreparedGroups
-from .tuning.report import TuningReport
-from .tuning.shapes import Shape
-from .tuning.sources import record_shapes
-from .tuning.tuner import tune
-from .tuning.warming import warm_up
-from .vocabulary.errors import (
+from . import catalogue, nn, reference, saved  # noqa: F401
+from .errors import (
     BaracudaError,
     InternalError,
     InvalidProblemError,
@@ -21,19 +13,30 @@ from .vocabulary.errors import (
     Status,
     WorkspaceError,
 )
-from .vocabulary.kinds import (
+from .functional import gemm, gemv, grouped_gemm, linear
+from .packing import Packed, pack, unpack
+from .plans import GemmDescriptor, GemmPlan, Group, GroupedGemmPlan, PreparedGroups
+from .tuning.recording import record_shapes, warm_up
+from .tuning.shapes import Shape
+from .tuning.tuner import TuningReport, tune
+from .types import (
     ActivationKind,
     ArchSku,
     BackendKind,
     BiasElementKind,
     ElementKind,
     EpilogueKind,
+    FamilyKind,
+    KernelSku,
     LayoutSku,
     MathPrecision,
+    MatrixMut,
+    MatrixRef,
+    PlanPreference,
+    PrecisionGuarantee,
+    VectorRef,
+    Workspace,
 )
-from .vocabulary.preference import PlanPreference, PrecisionGuarantee
-from .vocabulary.sku import FamilyKind, KernelSku
-from .vocabulary.views import MatrixMut, MatrixRef, VectorRef, Workspace
 
 __all__ = [
     "ActivationKind",

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch.utils import _pytree as pytree
 
-from .vocabulary.errors import InvalidProblemError, NotSupportedError
-from .vocabulary.kinds import ElementKind
+from .errors import InvalidProblemError, NotSupportedError
+from .types import ElementKind
 
 _RANGES = {ElementKind.S4: (-8, 7), ElementKind.U4: (0, 15), ElementKind.BIN: (0, 1)}
 

@@ -5,7 +5,7 @@ import pkgutil
 from collections.abc import Mapping
 from importlib import import_module
 
-from .vocabulary.errors import NotSupportedError
+from .errors import NotSupportedError
 
 TESTED = {"torch": ((2, 11), (2, 16)), "triton": ((3, 6), (3, 9))}
 

@@ -24,6 +24,7 @@ _SUITES: dict[str, Callable[[argparse.Namespace, str], list[Case]]] = {
     "kinds": lambda options, gpu: tables.kinds_cases(),
     "growth": lambda options, gpu: tables.growth_cases(),
     "latency": lambda options, gpu: latency.cases(),
+    "shapes": lambda options, gpu: latency.changing_cases(),
     "random": lambda options, gpu: random_problems.cases(options.seed, options.count),
 }
 _MEMORY_A_WORKER = 4 << 30

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from baracuda_triton.packing import Packed
-from baracuda_triton.problem import Operand, Problem
+from baracuda_triton.problem import Layout, Problem
 from baracuda_triton.reference import assert_within_bound
 from baracuda_triton.tuning.shapes import Shape
 from baracuda_triton.verification import uneven_sizes
-from baracuda_triton.verification.values import Values
+from baracuda_triton.verification.data import Values
 
 _CHECKED_AT_ONCE = 2**25  # elements of the result: the reference holds a dozen float64 copies of them
 _PRECISIONS = {"tf32": "tf32", "f32_simt": "ieee"}
@@ -43,7 +43,7 @@ def draw_operands(shape: Shape, device: torch.device) -> Operands:
     values = Values(problem, seed=0)
 
     def draw(name: str, *size: int, factor: float = 1.0) -> Any:
-        operand: Operand | None = getattr(problem, name)
+        operand: Layout | None = getattr(problem, name)
         if operand is None:
             return None
         drawn = values.draw(name, torch.empty(size, dtype=operand.dtype, device="meta"))
@@ -79,7 +79,7 @@ def draw_operands(shape: Shape, device: torch.device) -> Operands:
 
 
 def _scale_rows(problem: Problem) -> int:
-    return problem.k // problem.scale_group if problem.scale_group else 1
+    return problem.k // problem.b_format.scale_block if problem.b_format.scale_block else 1
 
 
 def check_product(x: Operands, result: Tensor) -> None:

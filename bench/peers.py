@@ -13,8 +13,8 @@ from torch.nn import functional
 from baracuda_triton.nn import QuantizedWeight
 from baracuda_triton.packing import Packed, unpack
 from baracuda_triton.problem import ALIGNMENT, Grouping, Problem
-from baracuda_triton.reference.activations import ACTIVATIONS
-from baracuda_triton.vocabulary.kinds import ActivationKind, ElementKind, MathPrecision
+from baracuda_triton.reference.product import ACTIVATIONS
+from baracuda_triton.types import ActivationKind, ElementKind, MathPrecision
 
 from .contest import Route
 from .operands import Operands
@@ -40,7 +40,7 @@ def torch_routes(problem: Problem) -> dict[str, Route | str]:
     fusable = problem.activation in (ActivationKind.RELU, ActivationKind.GELU_TANH) and not problem.gated
     if route is FLOATING and problem.bias and fusable and problem.batch == 1:
         routes["_addmm_activation"] = Route(_addmm_activation)
-    if problem.scale_group:
+    if problem.b_format.scale_block:
         routes["int4 kernel"] = Route(_int4_product, _int4_arguments)
     return routes
 
@@ -63,7 +63,7 @@ def activated(y: Tensor, activate: Activate, gated: bool) -> Tensor:
 
 
 def _with_activation(x: Operands) -> tuple[Operands, Activate]:
-    return x, ACTIVATIONS[ActivationKind(x.activation)].forward if x.activation else None
+    return x, ACTIVATIONS[ActivationKind(x.activation)] if x.activation else None
 
 
 def _floating_product(x: Operands, activate: Activate) -> Tensor:

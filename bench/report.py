@@ -25,7 +25,8 @@ def summary(rows: Sequence[Row]) -> str:
         parts += [_row_table(timed), f"Geometric mean: {mean:.2f}x" if mean else ""]
     if any(row.c_library_speedup for row in rows):
         parts.append("The C library's times were recorded earlier on the same kind of card; the peer's are this run's.")
-    lines = [f"{title(row)}: {row.value:.3g} (at most {row.limit:g})" for row in rows if row.value is not None]
+    limits = {row: "" if row.limit is None else f" (at most {row.limit:.3g})" for row in rows if row.value is not None}
+    lines = [f"{title(row)}: {row.value:.3g}{limit}" for row, limit in limits.items()]
     lines += [f"no time for a route of {title(row)}: {row.note[:200]}" for row in rows if row.note]
     lines += [f"FAILED {title(row)}: {row.error}" for row in rows if row.error]
     return "\n\n".join(part for part in [*parts, "\n".join(lines)] if part)

@@ -5,6 +5,10 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
+from baracuda_triton.planner import forget_plans
+from baracuda_triton.problem.device import KNOWN_GPUS
+from tests.support.mock_gpu import MockGpu
+
 HAS_GPU = torch.cuda.is_available()
 
 # Set before anything reads the tables, and inherited by subprocesses: a developer's own tuning must not matter.
@@ -39,3 +43,11 @@ def pytest_unconfigure():
 def device():
     """The `torch.device` that the suite runs on: the GPU when there is one."""
     return torch.device("cuda", torch.cuda.current_device()) if HAS_GPU else torch.device("cpu")
+
+
+@pytest.fixture
+def mock_gpu(request, monkeypatch):
+    """A Hopper card, unless the test names another of `KNOWN_GPUS`."""
+    forget_plans()
+    yield MockGpu(monkeypatch, KNOWN_GPUS[getattr(request, "param", "sm90")])
+    forget_plans()

@@ -7,7 +7,7 @@ Problems are reported as a `Status`, never raised, and `last_error()` says why.
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from ..vocabulary.errors import Status
+from ..errors import Status
 from .signatures import functions_of
 from .skus import SKUS
 from .status import last_error

@@ -6,17 +6,15 @@ from typing import Any
 
 from torch import Tensor
 
-from ..planning import PlanCache, plan_for
+from ..errors import Status
+from ..planner import PlanCache, plan_for
+from ..plans.arguments import ASKING, NULL, Stream, address_of, current_gpu, locate, real, stream_handle
 from ..plans.call import CheckedCall
-from ..plans.descriptor import dense_operands, problem_of
-from ..plans.pointers import ASKING, NULL, Stream, address_of, current_gpu, locate, real, stream_handle
+from ..plans.descriptor import dense_layouts, problem_of
 from ..problem import Device, Problem, device_for
-from ..vocabulary.errors import Status
-from ..vocabulary.sku import KernelSku
-from ..vocabulary.views import MatrixMut, MatrixRef, Pointer, VectorRef, Workspace
+from ..types import KernelSku, MatrixMut, MatrixRef, Pointer, VectorRef, Workspace
 from .skus import alignment_of, product_of
-from .status import status_of
-from .workspaces import plan_within
+from .status import plan_within, status_of
 
 _SUCCESS = Status.SUCCESS  # a global is read several times faster than a member
 _calls: PlanCache[CheckedCall] = PlanCache()
@@ -26,7 +24,7 @@ _workspace_sizes: PlanCache[int] = PlanCache()
 def usual_problem(sku: KernelSku, m: int, n: int, k: int, batch: int, device: Device) -> Problem:
     """The call that a workspace is sized for: no C, and the least leading dimensions that the SKU accepts."""
     product = product_of(sku, m, n, k, batch)
-    return problem_of(product, device, dense_operands(product, alignment_of(sku)))
+    return problem_of(product, device, dense_layouts(product, alignment_of(sku)))
 
 
 class DenseSku:
@@ -75,11 +73,10 @@ class DenseSku:
                 call = self._checked(sizes, a, b, c, d, bias, beta, workspace)
                 if _plain_numbers(sizes):
                     _calls.keep(key, call)
-            call.check(a_at, b_at, c_at, d_at, bias_at, 0, 0, scratch_at)
+            addresses = (a_at, b_at, c_at, bias_at, 0, 0, 0, d_at, 0)
+            call.check(addresses, scratch_at)
             if stream is not ASKING:
-                call.launch(
-                    stream_handle(stream, call.device), scratch_at, alpha, beta, a_at, b_at, d_at, c_at, bias_at
-                )
+                call.launch(stream_handle(stream, call.device), scratch_at, alpha, beta, addresses)
         except Exception as error:
             return status_of(error)
         return _SUCCESS

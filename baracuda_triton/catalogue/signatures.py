@@ -3,13 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..plans.pointers import Stream
-from ..vocabulary.errors import Status
-from ..vocabulary.sku import FamilyKind, KernelSku
-from ..vocabulary.views import Pointer
+from ..errors import Status
+from ..plans.arguments import Stream
+from ..types import FamilyKind, KernelSku, Pointer
 from .dense import DenseSku
-from .grouped import GroupedSku
-from .host_arrays import HostArray
+from .grouped import GroupedSku, HostArray
 from .skus import symbol
 
 Functions = list[Callable[..., Any]]

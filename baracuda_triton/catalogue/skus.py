@@ -1,8 +1,7 @@
 """The table of the 72 SKUs, from which every function of the catalogue is made."""
 
 from ..plans.descriptor import GemmDescriptor
-from ..vocabulary.kinds import BiasElementKind, ElementKind, EpilogueKind, LayoutSku
-from ..vocabulary.sku import FamilyKind, KernelSku
+from ..types import BiasElementKind, ElementKind, EpilogueKind, FamilyKind, KernelSku, LayoutSku
 
 _HALVES = (ElementKind.F16, ElementKind.BF16)
 _FLOATS = (*_HALVES, ElementKind.F32, ElementKind.F32_STRICT, ElementKind.F64)

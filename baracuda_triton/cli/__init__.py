@@ -1,19 +1,19 @@
-"""The `baracuda-triton` command. Each subcommand is a module with `add_parser`, which sets `run`."""
+"""The `baracuda-triton` command. Each subcommand's parser sets `run`."""
 
 import argparse
 import sys
 from collections.abc import Sequence
 
-from ..vocabulary.errors import BaracudaError
-from . import check, explain, listing, tune
+from ..errors import BaracudaError
+from . import check, explain, tune
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 1 for a wrong result, 2 for a request that was refused."""
     parser = argparse.ArgumentParser(prog="baracuda-triton", description="Matrix products for PyTorch, in Triton.")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (listing, check, explain, tune):
-        command.add_parser(subparsers)
+    for add_parser in (explain.add_list_parser, check.add_parser, explain.add_parser, tune.add_parser):
+        add_parser(subparsers)
     args = parser.parse_args(argv)
     try:
         return args.run(args)

@@ -1,15 +1,31 @@
-"""`baracuda-triton explain`: the plan for a product, and why. Nothing is compiled or run."""
+"""`baracuda-triton list` and `explain`: the SKUs, and the plan for a product. Nothing is compiled or run."""
 
 import argparse
 from typing import Any
 
-from ..planning import plan_for
+from tabulate import tabulate
+
+from ..catalogue import SKUS
+from ..errors import InvalidProblemError
+from ..planner import plan_for
 from ..problem import Device, device_for
 from ..problem.device import KNOWN_GPUS
 from ..tuning.shapes import Shape
-from ..vocabulary.errors import InvalidProblemError
-from ..vocabulary.preference import PlanPreference
+from ..types import PlanPreference
 from .shape_arguments import add_shape_arguments, shapes_from
+
+
+def add_list_parser(subparsers: Any) -> None:
+    summary = "list the catalogue's SKUs; their functions are baracuda_cutlass_<SKU>_run and so on"
+    subparsers.add_parser("list", help=summary, description=summary).set_defaults(run=_list)
+
+
+def _list(args: argparse.Namespace) -> int:
+    rows = [
+        (str(sku), sku.family.name.lower(), sku.element, sku.layout, sku.epilogue, sku.bias_element) for sku in SKUS
+    ]
+    print(tabulate(rows, headers=("SKU", "family", "operands", "layout", "epilogue", "integer bias")))
+    return 0
 
 
 def add_parser(subparsers: Any) -> None:

@@ -3,8 +3,8 @@
 import argparse
 import re
 
+from ..errors import InvalidProblemError
 from ..tuning.shapes import CHOICES, OPTIONS, SMALLEST, Shape
-from ..vocabulary.errors import InvalidProblemError
 
 _MEANINGS = {
     "dtype": "the type of A, and of B unless that is named",

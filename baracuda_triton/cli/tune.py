@@ -4,11 +4,11 @@ import argparse
 import sys
 from typing import Any
 
+from ..errors import InvalidProblemError
+from ..planner.user_tables import FOLDER_VARIABLE
 from ..problem import device_for
-from ..selection.user_tables import FOLDER_VARIABLE
 from ..tuning import tuner
 from ..tuning.shape_lists import read_shapes
-from ..vocabulary.errors import InvalidProblemError
 from .shape_arguments import add_shape_arguments, shapes_from
 
 

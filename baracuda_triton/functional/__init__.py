@@ -1,11 +1,8 @@
 """The torch functions.
 
-`api` names the arguments, and `routing` sends a call to a cached launch (`calls`), through autograd (`gradients`) or
-to the registered `operators`. `signature` checks shapes and types for all three, and `layout` describes the memory.
+`api` names the arguments, and `autograd` sends a call to a cached launch (`eager`) or to the registered operators
+(`ops`). `meta` checks shapes and types for both, `layout` describes the memory, and `gradients` has the formulas.
 """
 
-from . import operators
-from .api import gemm, gemv, linear
-from .grouped import grouped_gemm
-
-__all__ = ["gemm", "gemv", "grouped_gemm", "linear", "operators"]
+from . import ops
+from .api import gemm, gemv, grouped_gemm, linear

@@ -1,30 +1,26 @@
-"""The form in which a call travels: a tuple of tensors, alpha, beta and its options."""
+"""The form in which a call travels (a tuple of tensors, alpha, beta and its options), and bringing to it what a user
+may pass: packed operands, scales that are numbers, vectors, and abbreviated shapes."""
 
+import math
 import numbers
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
 import torch
+from torch import Tensor
 
-from ..problem import PRECISIONS
-from ..vocabulary.errors import InvalidProblemError
-from ..vocabulary.kinds import ActivationKind
+from ..errors import InvalidProblemError
+from ..packing import Packed
+from ..problem import DECLARED, PRECISIONS, SCALE_BLOCKS, Operands
+from ..problem.operands import INPUTS, VECTORS
+from ..types import ActivationKind
 
-# Warm calls pass plain tuples with the fields of `Operands` and `Options`: naming them takes too long.
+# Warm calls pass plain tuples, of the `INPUTS` and of the fields of `Options`: naming them takes too long.
 Fields = tuple[Any, ...]
-
-
-class Operands(NamedTuple):
-    a: torch.Tensor
-    b: torch.Tensor
-    c: torch.Tensor | None = None
-    bias: torch.Tensor | None = None
-    scale_a: torch.Tensor | None = None
-    scale_b: torch.Tensor | None = None
-    offs: torch.Tensor | None = None
-
-    def untransposed(self, options: "Options") -> "Operands":
-        """With b as K x N."""
-        return Operands(self.a, self.b.mT, *self[2:]) if options.transposed else self
+Tensors = Operands[Any]  # or their `TensorMeta`s
+# How a call's operands become matrices. "a" or "b" is a batch of vectors along K. With "summed", both are rows that
+# are summed over, batches and all: the product is `a.mT @ b`.
+View = Literal["", "a", "b", "summed"]
 
 
 class Options(NamedTuple):
@@ -52,7 +48,7 @@ class Options(NamedTuple):
         return self.gated or self.activation not in (None, "relu")
 
 
-ACTIVATIONS = tuple(kind.value for kind in ActivationKind)
+_ACTIVATION_NAMES = tuple(kind.value for kind in ActivationKind)
 
 # What `torch.backends.cuda.matmul.fp32_precision` calls, in an eighth of the time.
 precision_switch = torch._C._get_fp32_precision_getter
@@ -60,8 +56,8 @@ precision_switch = torch._C._get_fp32_precision_getter
 
 def checked_activation(activation: Any) -> str | None:
     name = activation.value if isinstance(activation, ActivationKind) else activation
-    if name is not None and name not in ACTIVATIONS:
-        raise InvalidProblemError(f"activation is {name!r}; it must be None or one of {', '.join(ACTIVATIONS)}")
+    if name is not None and name not in _ACTIVATION_NAMES:
+        raise InvalidProblemError(f"activation is {name!r}; it must be None or one of {', '.join(_ACTIVATION_NAMES)}")
     return name
 
 
@@ -95,3 +91,113 @@ def check_tensor(name: str, value: Any) -> None:
     if value.layout is not torch.strided or value.is_nested:
         layout = "nested" if value.is_nested else value.layout
         raise InvalidProblemError(f"{name} is a {layout} tensor; it must be a dense (torch.strided) one")
+
+
+def unwrap(tensors: Fields, alpha: float, options: Options, view: View) -> tuple[Tensors, float, Options]:
+    operands = Operands(*tensors)
+    a, b = operands[:2]
+    a_k = _depth("a", a, -1)
+    b_k = _depth("b", b, -1 if options.transposed or view == "b" else -2)
+    if a_k != b_k and not options.packed_k and view != "summed":  # operands that are unwrapped already count bytes
+        raise different_depths(a.shape, b.shape, a_k, b_k)
+    if isinstance(a, Packed) or isinstance(b, Packed):
+        a_packing, b_packing = (x.kind.value if isinstance(x, Packed) else None for x in (a, b))
+        options = Options(a_k, a_packing, b_packing, *options[3:])
+        operands = operands._replace(a=stored(a), b=stored(b))
+    for name, x in operands.present().items():
+        if DECLARED[name].role == "scale" and isinstance(x, (int, float)):
+            alpha, operands = alpha * x, operands._replace(**{name: None})
+        else:
+            check_tensor(name, x)
+    return operands, alpha, options
+
+
+def untransposed(operands: Tensors, options: Options) -> Tensors:
+    """With b as K x N."""
+    return Operands(operands.a, operands.b.mT, *operands[2:]) if options.transposed else operands
+
+
+def split_arguments(arguments: Fields) -> tuple[Tensors, float, float, Options]:
+    """Those of an operator: the inputs, the options, alpha and beta."""
+    *options, alpha, beta = arguments[len(INPUTS) :]
+    return Operands(*arguments[: len(INPUTS)]), alpha, beta, Options(*options)
+
+
+def call_operator(operands: Tensors, alpha: float, beta: float, options: Options) -> Tensor:
+    return torch.ops.baracuda_triton.gemm.default(*operands[: len(INPUTS)], *options, alpha, beta)
+
+
+def different_depths(a_shape: Sequence[int], b_shape: Sequence[int], a_k: int, b_k: int) -> InvalidProblemError:
+    return InvalidProblemError(
+        f"a has shape {tuple(a_shape)} and b has shape {tuple(b_shape)}; their K, {a_k} and {b_k}, must match"
+    )
+
+
+def stored(operand: Any) -> Any:
+    return operand.data if isinstance(operand, Packed) else operand
+
+
+def _depth(name: str, operand: Any, dim: int) -> int:
+    """K, which lies along `dim` unless the operand is a vector."""
+    check_tensor(name, stored(operand))
+    if operand.ndim == 0:
+        raise InvalidProblemError(f"{name} is 0D; it must have at least one dimension")
+    dim = max(dim, -operand.ndim)
+    if not isinstance(operand, Packed):
+        return operand.shape[dim]
+    if operand.dim != dim:
+        raise InvalidProblemError(f"{name} is packed along dim {operand.dim}; it must be packed along K, dim {dim}")
+    return operand.length
+
+
+def as_matrices(operands: Tensors, options: Options, view: View) -> tuple[Tensors, tuple[int, ...]]:
+    """The operands, and the dimensions of size 1 that this adds to the result."""
+    a, b, c, bias, *rest = operands
+    if view == "summed":
+        return Operands(join_rows(a).mT, join_rows(b), *operands[2:]), ()
+    added: tuple[int, ...] = ()
+    if b.dim() == 1 or view == "b":
+        b, added = b.unsqueeze(-2 if options.transposed else -1), (-1,)
+    if a.dim() == 1 or view == "a":
+        a, added = a.unsqueeze(-2), (*added, -2)
+    for dim in added:
+        c, bias = (x.unsqueeze(dim) if x is not None and x.dim() >= -dim else x for x in (c, bias))
+    return Operands(a, b, c, bias, *rest) if added else operands, added
+
+
+def join_rows(x: Any, first: int = 0) -> Any:
+    """`x.flatten(first, -2)`, which batched gradients have no rule for."""
+    shape = x.shape
+    return x if len(shape) == first + 2 else x.reshape(*shape[:first], math.prod(shape[first:-1]), shape[-1])
+
+
+def of_each_output(scale: Any, weight: Any) -> Any:
+    """`linear` also takes a scale for each output as (..., N, 1)."""
+    stands = isinstance(scale, Tensor) and scale.dim() > 1 and scale.shape[-1] == 1 and getattr(weight, "ndim", 0) > 1
+    return scale.mT if stands and scale.shape[-2] == weight.shape[-2] else scale
+
+
+def of_groups(name: str, x: Any, groups: int, m: int | None, n: int | None, packed_k: int = 0) -> Any:
+    """A bias or scale of a grouped product. `m` and `n` are None where the groups differ in them."""
+    if name not in VECTORS or not isinstance(x, Tensor) or x.dim() not in (1, 2) or x.numel() == 1:
+        return x
+    if name == "bias":
+        return x.unsqueeze(1) if x.dim() == 2 else x
+    if x.dim() == 2:
+        if name == "scale_a":
+            return x
+        along_k = x.shape[0] > 1 and x.shape[1] == n and any(-(-packed_k // g) == x.shape[0] for g in SCALE_BLOCKS)
+        if along_k and x.shape[0] == groups:
+            raise two_readings(name, x, ("for each group", (groups, 1, n)), ("for each run of K", (1, *x.shape)))
+        return x if along_k else x.unsqueeze(1)
+    line, count, shape = ("row", m, (m, 1)) if name == "scale_a" else ("column", n, (1, n))
+    if x.shape[0] != groups:
+        return x
+    if count == groups:
+        raise two_readings(name, x, ("for each group", (groups, 1, 1)), (f"for each {line}", shape))
+    return x.view(-1, 1, 1)
+
+
+def two_readings(name: str, x: Any, *readings: tuple[str, tuple[Any, ...]]) -> InvalidProblemError:
+    choices = ", or ".join(f"values {meaning}, to be given as {shape}" for meaning, shape in readings)
+    return InvalidProblemError(f"{name} has shape {tuple(x.shape)}, which is ambiguous here: it could hold {choices}")

@@ -1,27 +1,38 @@
 """The gradient formulas. They are made of differentiable operators, so higher orders follow from them."""
 
-import math
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
+from torch import Tensor
+from torch.nn import functional
 
+from ..errors import NotSupportedError
 from ..packing import Packed, unpack
-from ..problem import Grouping
-from ..reference.activations import ACTIVATIONS, Activation
-from ..reference.product import halves
-from ..vocabulary.errors import NotSupportedError
-from ..vocabulary.kinds import ElementKind
-from .arguments import Fields, Operands, Options
-from .signature import Shape, grouping_of, scale_group_of
+from ..planner.plan import is_recording
+from ..problem import DECLARED, Grouping, Operands
+from ..problem.operands import DIFFERENTIABLE, INPUTS
+from ..types import ElementKind
+from .arguments import Fields, Options, Tensors, join_rows
+from .meta import Sizes, grouping_of, scale_block_of
+from .modes import is_eager
 
-Multiply = Callable[[Fields, float, float, Fields], torch.Tensor]  # `routing.multiply`
-Pair = tuple[torch.Tensor, torch.Tensor]
+Multiply = Callable[..., Tensor]  # `autograd.multiply`
+Pair = tuple[Tensor, Tensor]
 
 _LARGE = 1 << 21  # elements
-_IDENTITY = Activation(
-    lambda x: x, lambda grad, x, grad_input=None: grad if grad_input is None else grad_input.copy_(grad)
-)
+_aten = torch.ops.aten
+_TANH = {"approximate": "tanh"}
+# Each activation in torch's operators; and x's gradient from the result's and x, into `grad_input=` if that is given.
+_ACTIVATIONS: dict[str | None, tuple[Callable[..., Any], Callable[..., Any]]] = {
+    None: (lambda x: x, lambda grad, x, grad_input=None: grad if grad_input is None else grad_input.copy_(grad)),
+    "relu": (functional.relu, functools.partial(_aten.threshold_backward, threshold=0)),
+    "gelu": (functional.gelu, _aten.gelu_backward),
+    "gelu_tanh": (functools.partial(functional.gelu, **_TANH), functools.partial(_aten.gelu_backward, **_TANH)),
+    "silu": (functional.silu, _aten.silu_backward),
+}
+_NO_TERMS = (None,) * (len(INPUTS) - 3)  # between b and offs
 # The dimension that the offsets cut, in A, in B's transpose and in the result.
 _CUTS = {
     Grouping.NONE: (None, None, None),
@@ -31,10 +42,12 @@ _CUTS = {
 }
 
 
-def check_differentiable(operands: Operands, result: torch.dtype) -> None:
+def check_differentiable(operands: Tensors, result: torch.dtype) -> None:
     """For a call in which something requires a gradient."""
-    for name, tensor in zip(Operands._fields, operands, strict=True):
-        if tensor is not None and tensor.requires_grad and (name.startswith("scale") or tensor.dtype.itemsize == 1):
+    if operands.d is not None:
+        refuse_gradient("through out=")
+    for name, tensor in operands.present().items():
+        if tensor.requires_grad and not (DECLARED[name].gradient and tensor.dtype.itemsize > 1):
             refuse_gradient(f"for {name} ({tensor.dtype})")
     if not result.is_floating_point or result.itemsize == 1:
         refuse_gradient(f"through a {result} result")
@@ -49,15 +62,16 @@ def refuse_gradient(which: str) -> NoReturn:
 class Form(NamedTuple):
     """What a gradient should look like. Autograd copies one that is not laid out as its parameter is."""
 
-    shape: Shape
+    shape: Sizes
     dtype: torch.dtype
     column_major: bool
 
     @classmethod
-    def of(cls, tensor: torch.Tensor) -> "Form":
+    def of(cls, tensor: Tensor | None) -> "Form":
+        if tensor is None:
+            return _ABSENT
         strides = tensor.stride()
-        column_major = len(strides) > 1 and strides[-1] != 1 and strides[-2] == 1
-        return cls(tuple(tensor.shape), tensor.dtype, bool(column_major))
+        return cls(tuple(tensor.shape), tensor.dtype, bool(len(strides) > 1 and strides[-1] != 1 and strides[-2] == 1))
 
 
 _ABSENT = Form((), torch.float32, False)
@@ -66,40 +80,61 @@ _ABSENT = Form((), torch.float32, False)
 class Gradients:
     """The gradients of one product. It holds no tensor, so equal calls share it."""
 
-    def __init__(self, operands: Operands, options: Options, multiply: Multiply) -> None:
+    __slots__ = ("_converts", "_grouping", "_multiply", "_widens", "forms", "options")
+
+    def __init__(self, operands: Tensors, options: Options, multiply: Multiply) -> None:
         """`operands.b` is as stored: N x K under `options.transposed`."""
-        self.options = options
-        self.needs_preactivation = options.needs_preactivation
-        self.owns_preactivation = options.needs_preactivation  # so that it may be overwritten
-        self._multiply = multiply
-        scaled = operands.scale_a is not None or operands.scale_b is not None
+        self.options, self._multiply, self._grouping = options, multiply, grouping_of(operands)
+        self.forms: Operands[Any] = Operands(*map(Form.of, operands[: len(DIFFERENTIABLE)]))
+        scaled, dtype = operands.scale_a is not None or operands.scale_b is not None, operands.a.dtype
         # f16 lacks the range for a scaled gradient, or an f32 one. tf32 has that range, and f16's precision.
-        self._widens = operands.a.dtype is torch.float16 and (scaled or options.out_dtype is torch.float32)
-        self.options_for_b = Options(precision="tf32" if self._widens else options.precision)
-        self.options_for_a = self.options_for_b._replace(batch_invariant=options.batch_invariant)
-        self._grouping = grouping_of(operands)
-        self._a, self._b, self._c, self._bias = (_ABSENT if x is None else Form.of(x) for x in operands[:4])
-        self._activation = _activation(options)
-        self._plain = not scaled and not self._widens and operands.a.dtype == operands.b.dtype
-        is_layer = options.transposed and operands.offs is None and len(self._b.shape) == 2 and not self._b.column_major
-        self.of_layer = (
-            is_layer and not options.batch_invariant and self._plain and options.out_dtype in (None, self._a.dtype)
+        self._widens = dtype is torch.float16 and (scaled or options.out_dtype is torch.float32)
+        self._converts = scaled or operands.b.dtype != dtype or options.out_dtype not in (None, dtype)
+
+    @staticmethod
+    def to_save(tensors: Fields, wanted: Sequence[bool]) -> Fields:
+        """Each multiplicand is needed for the other's gradient alone."""
+        return (
+            tensors[0] if wanted[1] else None,
+            tensors[1] if wanted[0] else None,
+            *tensors[len(DIFFERENTIABLE) : len(INPUTS)],
         )
 
-    def to_save(self, tensors: Fields, wanted: Sequence[bool]) -> Fields:
-        a, b, _, _, scale_a, scale_b, offs = tensors
-        return a if wanted[1] else None, b if wanted[0] else None, scale_a, scale_b, offs
+    def of_inputs(
+        self, grad: Tensor, of_result: Tensor | None, saved: Fields, alpha: float, beta: float, wanted: Sequence[bool]
+    ) -> Fields:
+        """The gradients of the `DIFFERENTIABLE` inputs, from that of the preactivation and that of the result."""
+        offs, forms, transposed = saved[-1], self.forms, self.options.transposed
+        if 0 in grad.stride():  # as `sum` leaves it; no fast kernel reads that
+            grad = grad.contiguous()
+        for_a, for_b = self.factors(grad, saved)
+        to_a = to_b = None
+        if for_a:
+            (x, b), form = for_a, forms.a._replace(column_major=False) if self.options.batch_invariant else forms.a
+            if form.column_major or (offs is None and len(forms.b.shape) > 2 and x.shape[:-2] != form.shape[:-2]):
+                to_a = self._summed_product(x.mT, b if transposed else b.mT, form, offs, alpha)
+            else:
+                to_a = self._multiply((x, b, *_NO_TERMS, offs), alpha, 1.0, self.backward_options(not transposed, True))
+        if for_b:
+            to_b = self._summed_product(*for_b, forms.b, offs, alpha)
+        to_c = self.of_c(grad, beta, offs, of_result) if wanted[2] else None
+        return to_a, to_b, to_c, self.of_bias(grad, offs) if wanted[3] else None
 
-    def through_activation(self, grad: torch.Tensor, x: torch.Tensor, in_place: bool) -> torch.Tensor:
+    def backward_options(self, transposed: bool = False, by_rows: bool = False) -> Fields:
+        """`by_rows`: the product's rows are those of the forward call, and so can be batch-invariant."""
+        precision = "tf32" if self._widens else self.options.precision
+        return 0, None, None, transposed, None, False, None, precision, by_rows and self.options.batch_invariant
+
+    def through_activation(self, grad: Tensor, x: Tensor, in_place: bool = False) -> Tensor:
         """The gradient of the preactivation `x`. `in_place` writes it over `x`."""
         if self._widens:
             grad, x, in_place = grad.float(), x.float(), False
         if torch.is_grad_enabled():  # a higher order: not every fused derivative of torch's has one itself
             return torch.autograd.grad(activate(x, self.options), x, grad, create_graph=True)[0]
-        forward, backward = self._activation
+        forward, backward = _ACTIVATIONS[self.options.activation]
         if not self.options.gated:
             return backward(grad, x, grad_input=x) if in_place else backward(grad, x)
-        gate, up = halves(x)
+        gate, up = _halves(x)
         if not in_place:
             return torch.cat([backward(grad * up, gate), grad * forward(gate)], dim=-1)
         to_activation = grad * up
@@ -107,113 +142,90 @@ class Gradients:
         backward(to_activation, gate, grad_input=gate)
         return x
 
-    def through_product(
-        self, grad: torch.Tensor, saved: Fields, alpha: float
-    ) -> tuple[torch.Tensor | None, torch.Tensor | None]:
-        """The gradients of a and b, from the preactivation's."""
-        offs = saved[-1]
-        if 0 in grad.stride():  # as `sum` leaves it; no fast kernel reads that
-            grad = grad.contiguous()
-        for_a, for_b = self.factors(grad, saved)
-        to_a = self._gradient_of_a(*for_a, offs, alpha) if for_a else None
-        return to_a, self._summed_product(*for_b, self._b, offs, alpha, self.options_for_b) if for_b else None
+    def factors(self, grad: Tensor, saved: Fields) -> tuple[Pair | None, Pair | None]:
+        """For a's gradient, the result's and b as it is stored; for b's, (x, y) such that it is `x.mT @ y`.
 
-    def factors(self, grad: torch.Tensor, saved: Fields) -> tuple[Pair | None, Pair | None]:
-        """(x, y) with a's gradient `x @ y`, and (x, y) with b's gradient `x.mT @ y`; None where it is not wanted."""
+        None where it is not wanted.
+        """
         a, b, scale_a, scale_b, offs = saved
-        dtype, transposed = torch.float32 if self._widens else self._a.dtype, self.options.transposed
-        weight = b if b is None or transposed else b.mT
-        for_a = for_b = grad
-        if not self._plain or grad.dtype != dtype:
+        transposed, for_a, for_b = self.options.transposed, grad, grad
+        if self._converts:
+            dtype = torch.float32 if self._widens else self.forms.a.dtype
             cut_a, cut_weight, cut_result = _CUTS[self._grouping]
             if b is not None:
-                weight = _scaled(*self._unpacked(weight, scale_b), offs, cut_weight, dtype)
-                for_a = _scaled(grad, scale_a, offs, cut_result, dtype)
+                weight = _scaled(*self._unpacked(b if transposed else b.mT, scale_b), offs, cut_weight, dtype)
+                b, for_a = weight if transposed else weight.mT, _scaled(grad, scale_a, offs, cut_result, dtype)
             if a is not None:
-                a = _scaled(a, scale_a, offs, cut_a, dtype)
-                for_b = _scaled(grad, scale_b, offs, cut_result, dtype)
-        return None if b is None else (for_a, weight), None if a is None else (for_b, a) if transposed else (a, for_b)
+                a, for_b = _scaled(a, scale_a, offs, cut_a, dtype), _scaled(grad, scale_b, offs, cut_result, dtype)
+        return None if b is None else (for_a, b), None if a is None else (for_b, a) if transposed else (a, for_b)
 
-    def gradient_of_c(
-        self, grad: torch.Tensor, beta: float, offs: torch.Tensor | None = None, of_result: torch.Tensor | None = None
-    ) -> torch.Tensor:
+    def of_c(self, grad: Tensor, beta: float, offs: Tensor | None = None, of_result: Tensor | None = None) -> Tensor:
         """Past the last offset, c reaches the result with no activation between, and a gated one not at all."""
         if self.options.nonlinear and (inside := inside_groups(grad, offs, self._grouping)) is not None:
             grad = torch.where(inside, grad, 0 if self.options.gated or of_result is None else of_result)
         if beta in (0, 1):
-            return _sum_to(grad if beta else torch.zeros_like(grad), self._c)
-        return _sum_to(grad.to(torch.promote_types(grad.dtype, torch.float32)), self._c) * beta
+            return _sum_to(grad if beta else torch.zeros_like(grad), self.forms.c)
+        return _sum_to(grad.to(torch.promote_types(grad.dtype, torch.float32)), self.forms.c) * beta
 
-    def gradient_of_bias(
-        self, grad: torch.Tensor, offs: torch.Tensor | None = None, eager: bool = False
-    ) -> torch.Tensor:
-        # A product with ones sums each group's rows. It is also faster than torch's sum of a large matrix, which
-        # takes twice the matrix in scratch memory.
-        if (
-            eager
-            and offs is None
-            and self._bias.shape == grad.shape[-1:]
-            and grad.numel() > _LARGE
-            and grad.is_contiguous()
-        ):
-            ones = grad.new_ones(grad.numel() // grad.shape[-1])
-            wide = torch.promote_types(grad.dtype, self._bias.dtype)
-            options = Options(out_dtype=wide if wide is torch.float32 else None, precision="ieee")
-            return self._multiply((ones, grad.view(len(ones), -1), None, None, None, None, None), 1.0, 1.0, options)
+    def of_bias(self, grad: Tensor, offs: Tensor | None = None) -> Tensor:
+        """A product with ones sums each group's rows. It is also faster than torch's sum of a large matrix, which
+        takes twice the matrix in scratch memory."""
+        form = self.forms.bias
         if self._grouping is Grouping.ROWS:
-            tensors = (grad.new_ones(1, grad.shape[0]), grad, None, None, None, None, offs)
-            wide = torch.promote_types(grad.dtype, torch.float32)
-            grad = self._multiply(tensors, 1.0, 1.0, Options(out_dtype=wide, precision="ieee"))
+            options = Options(out_dtype=torch.promote_types(grad.dtype, torch.float32), precision="ieee")
+            grad = self._multiply((grad.new_ones(1, grad.shape[0]), grad, *_NO_TERMS, offs), 1.0, 1.0, options)
         elif offs is not None and self._grouping is Grouping.COLUMNS:
             own = _group_of(grad.shape[1], offs) == torch.arange(offs.shape[0], device=offs.device).view(-1, 1, 1)
             grad = torch.where(own, grad.sum(0, dtype=torch.promote_types(grad.dtype, torch.float32)), 0)
-        return _sum_to(grad, self._bias)
+        # A recording must see the product whatever the size, so that `warm_up` knows of it.
+        elif type(grad) is Tensor and grad.numel() > (0 if is_recording() else _LARGE) and is_eager(grad):
+            if form.shape != grad.shape[-1:] or not grad.is_contiguous():
+                return _sum_to(grad, form)
+            rows, wide = join_rows(grad), torch.promote_types(grad.dtype, form.dtype)
+            options = Options(out_dtype=wide if wide is torch.float32 else None, precision="ieee")
+            total = self._multiply((grad.new_ones(len(rows)), rows, *_NO_TERMS, None), 1.0, 1.0, options)
+            return total if grad.numel() > _LARGE else _sum_to(grad, form)
+        return _sum_to(grad, form)
 
-    def _unpacked(self, weight: torch.Tensor, scale: torch.Tensor | None) -> tuple[torch.Tensor, Any]:
+    def _unpacked(self, weight: Tensor, scale: Tensor | None) -> tuple[Tensor, Any]:
         """An N x K weight as numbers, and scales that broadcast against it."""
         if scale is not None:
-            group = scale_group_of(scale, self.options.packed_k)
+            block = scale_block_of(scale, self.options.packed_k, weight.shape[-2])
             scale = torch.atleast_2d(scale).mT
-            if group:
-                scale = scale.repeat_interleave(group, -1)[..., : self.options.packed_k]
+            if block:
+                scale = scale.repeat_interleave(block, -1)[..., : self.options.packed_k]
         if self.options.b_packing:
             weight = unpack(Packed(weight, ElementKind(self.options.b_packing), -1, self.options.packed_k))
-        return weight if weight.dtype.itemsize > 1 else weight.to(self._a.dtype), scale
+        return weight if weight.dtype.itemsize > 1 else weight.to(self.forms.a.dtype), scale
 
-    def _gradient_of_a(self, x: torch.Tensor, y: torch.Tensor, offs: torch.Tensor | None, alpha: float) -> torch.Tensor:
-        form = self._a._replace(column_major=False) if self.options.batch_invariant else self._a
-        if form.column_major or (offs is None and x.shape[:-2] != form.shape[:-2]):
-            return self._summed_product(x.mT, y, form, offs, alpha, self.options_for_a)
-        return self._multiply((x, y, None, None, None, None, offs), alpha, 1.0, self.options_for_a)
-
-    def _summed_product(
-        self, x: torch.Tensor, y: torch.Tensor, form: Form, offs: torch.Tensor | None, alpha: float, options: Options
-    ) -> torch.Tensor:
+    def _summed_product(self, x: Tensor, y: Tensor, form: Form, offs: Tensor | None, alpha: float) -> Tensor:
         """`x.mT @ y`. Batches that `form` lacks join the inner dimension, and so are summed by the same launch."""
         if form.column_major:
             x, y = y, x
-        if offs is None and len(form.shape) == 2:
-            x, y = (x, y) if x.dim() == 2 else (_joined(x, 0), _joined(y, 0))
-        elif offs is None:
+        view = "summed" if offs is None and len(form.shape) == 2 else ""
+        if offs is None and not view:
             x, y = _join_broadcast_batches(x, y, form.shape[:-2])
-        product = self._multiply((x.mT, y, None, None, None, None, offs), alpha, 1.0, options)
+        tensors = (x if view else x.mT, y, *_NO_TERMS, offs)
+        product = self._multiply(tensors, alpha, 1.0, self.backward_options(), None, view)
         product = product.mT if form.column_major else product
-        return product if product.dim() == len(form.shape) else product.view(form.shape)
+        return product if view or product.dim() == len(form.shape) else product.view(form.shape)
 
 
-def _activation(options: Options) -> Activation:
-    return ACTIVATIONS[kind] if (kind := options.activation_kind) else _IDENTITY
-
-
-def activate(x: torch.Tensor, options: Options) -> torch.Tensor:
+def activate(x: Tensor, options: Options) -> Tensor:
     """The result for a preactivation, in torch's operators."""
+    forward = _ACTIVATIONS[options.activation][0]
     if not options.gated:
-        return _activation(options).forward(x)
-    gate, up = halves(x)
-    return _activation(options).forward(gate) * up
+        return forward(x)
+    gate, up = _halves(x)
+    return forward(gate) * up
 
 
-def inside_groups(result: torch.Tensor, offs: torch.Tensor | None, grouping: Grouping) -> torch.Tensor | None:
+def _halves(x: Tensor) -> Pair:
+    width = x.shape[-1] // 2
+    return x[..., :width], x[..., width:]
+
+
+def inside_groups(result: Tensor, offs: Tensor | None, grouping: Grouping) -> Tensor | None:
     """Which of a result's elements lie before the last offset; None where all do."""
     cut = _CUTS[grouping][2]
     if offs is None or cut is None:
@@ -222,26 +234,20 @@ def inside_groups(result: torch.Tensor, offs: torch.Tensor | None, grouping: Gro
     return inside[:, None] if cut == -2 else inside
 
 
-def _joined(x: torch.Tensor, first: int) -> torch.Tensor:
-    """`x.flatten(first, -2)`, which batched gradients have no rule for."""
-    shape = x.shape
-    return x.reshape(*shape[:first], math.prod(shape[first:-1]), shape[-1])
-
-
-def _join_broadcast_batches(x: torch.Tensor, y: torch.Tensor, kept: Shape) -> tuple[torch.Tensor, torch.Tensor]:
+def _join_broadcast_batches(x: Tensor, y: Tensor, kept: Sizes) -> tuple[Tensor, Tensor]:
     rank = max(x.dim(), y.dim()) - 2
     kept = (1,) * (rank - len(kept)) + kept
     summed = [dim for dim in range(rank) if kept[dim] == 1]
     order = [dim for dim in range(rank) if dim not in summed] + summed + [rank, rank + 1]
 
-    def join(tensor: torch.Tensor) -> torch.Tensor:
+    def join(tensor: Tensor) -> Tensor:
         tensor = tensor[(None,) * (rank + 2 - tensor.dim())]
-        return _joined(tensor.permute(order), rank - len(summed))
+        return join_rows(tensor.permute(order), rank - len(summed))
 
     return join(x), join(y)
 
 
-def _sum_to(grad: torch.Tensor, form: Form) -> torch.Tensor:
+def _sum_to(grad: Tensor, form: Form) -> Tensor:
     if form.dtype.itemsize <= grad.itemsize:
         return grad.sum_to_size(form.shape)
     extra = grad.dim() - len(form.shape)
@@ -249,14 +255,12 @@ def _sum_to(grad: torch.Tensor, form: Form) -> torch.Tensor:
     return (grad.sum(dims, dtype=form.dtype) if dims else grad).reshape(form.shape)
 
 
-def _group_of(size: int, offs: torch.Tensor) -> torch.Tensor:
+def _group_of(size: int, offs: Tensor) -> Tensor:
     """The group of each index; the number of groups for those past the last offset."""
     return torch.bucketize(torch.arange(size, dtype=offs.dtype, device=offs.device), offs, right=True)
 
 
-def _scaled(
-    x: torch.Tensor, scale: torch.Tensor | None, offs: torch.Tensor | None, cut: int | None, dtype: torch.dtype
-) -> torch.Tensor:
+def _scaled(x: Tensor, scale: Tensor | None, offs: Tensor | None, cut: int | None, dtype: torch.dtype) -> Tensor:
     if scale is None:
         return x.to(dtype)
     if offs is not None and cut is not None and scale.dim() == 3:  # each row or column takes its own group's scale

@@ -1,30 +1,62 @@
 """From tensors of any rank to a `Problem`, which has two batch dimensions. Nothing is ever copied for it."""
 
 import itertools
+import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from ..problem import ALIGNMENT, Device, Grouping, Operand, Problem
-from ..problem.checks import SIZE_LIMIT
-from ..problem.overlap import Window
-from ..vocabulary.kinds import ElementKind
+from ..problem import ALIGNMENT, DECLARED, SIZE_LIMIT, Format, Grouping, Layout, Problem, device_for, make_problem
+from ..problem.operands import OUTPUTS
 from .arguments import Options
-from .signature import Signature
+from .meta import Signature, Sizes
 
-_ALONG_K = ("b", "scale_b")  # their second last dimension is K, not M
+_ALONG_K = tuple(name for name, declared in DECLARED.items() if declared.axes[0] in "ks")  # their rows are not M
 
 
-class Memory(NamedTuple):
+class NeedsCopyError(Exception):
+    pass
+
+
+class TensorMeta(NamedTuple):
+    """A tensor without its memory, and the few of its views that a call takes."""
+
+    shape: Sizes
+    strides: Sizes
     dtype: torch.dtype
-    window: Window
+    device: torch.device
+    aligned: bool = True
 
-    def strides(self, rank: int) -> tuple[int, ...]:
-        """Broadcast to `rank` dimensions: 0 wherever the size is 1, so that equal problems are equal."""
-        shape, strides = self.window.shape, self.window.strides
-        own = (0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True))
-        return (*[0] * (rank - len(shape)), *own)
+    @classmethod
+    def dense(cls, shape: Sizes, dtype: torch.dtype, device: torch.device) -> "TensorMeta":
+        strides = tuple(math.prod(size or 1 for size in shape[dim + 1 :]) for dim in range(len(shape)))
+        return cls(shape, strides, dtype, device)
+
+    def dim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def mT(self) -> "TensorMeta":
+        shape, strides = ((*x[:-2], x[-1], x[-2]) for x in (self.shape, self.strides))
+        return self._replace(shape=shape, strides=strides)
+
+    def unsqueeze(self, dim: int) -> "TensorMeta":
+        at = self.dim() + dim + 1
+        return self._replace(
+            shape=(*self.shape[:at], 1, *self.shape[at:]), strides=(*self.strides[:at], 0, *self.strides[at:])
+        )
+
+    def reshape(self, rows: int, columns: int) -> "TensorMeta":
+        """All dimensions but the last as one."""
+        steps = [(size, stride) for size, stride in zip(self.shape[:-1], self.strides, strict=False) if size != 1]
+        if any(outer != size * inner for (_, outer), (size, inner) in itertools.pairwise(steps)):
+            raise NeedsCopyError
+        return self._replace(shape=(rows, columns), strides=(steps[-1][1] if steps else 0, self.strides[-1]))
+
+    def broadcast_strides(self, rank: int) -> Sizes:
+        own = (0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return (*[0] * (rank - self.dim()), *own)
 
 
 class Axis(NamedTuple):
@@ -40,45 +72,65 @@ class Axis(NamedTuple):
         return Axis(self.size * inner.size, self.strides if inner.size == 1 else inner.strides)
 
 
-def problem_of(
-    device: Device, signature: Signature, options: Options, memory: Mapping[str, Memory]
-) -> tuple[Problem, list[Axis]]:
-    """The problem, and the batch dimensions beyond its two, which the caller loops over."""
+def problem_of_tensors(
+    signature: Signature, options: Options, alpha: float, beta: float, metas: dict[str, TensorMeta]
+) -> tuple[Problem, Sizes, tuple[Sizes, ...]]:
+    """The problem; then the batch dimensions beyond its two, which the caller loops over, and each operand's steps
+    along them in bytes."""
+    if 0 in signature.batch:  # with no groups all lies past the last offset: that is a product with no K
+        plain = Format(signature.b_format.element)
+        signature = signature._replace(b_format=plain, grouping=Grouping.NONE, batch=(), k=0)
+        kept = OUTPUTS if options.gated else (*OUTPUTS, "c")
+        empty = {name: metas[name]._replace(shape=(0, 0), strides=(1, 1)) for name in "ab"}
+        metas, options = (
+            empty | {name: metas[name] for name in kept if name in metas},
+            options._replace(activation=None),
+        )
     sizes = (*signature.batch, signature.m)
-    strides = {name: operand.strides(len(sizes) + 1) for name, operand in memory.items()}
-    *batches, rows = (Axis(size, {name: strides[name][dim] for name in memory}) for dim, size in enumerate(sizes))
-    rows.strides.update((name, 0) for name in _ALONG_K if name in memory)
+    strides = {name: meta.broadcast_strides(len(sizes) + 1) for name, meta in metas.items()}
+    *batches, rows = (Axis(size, {name: strides[name][dim] for name in metas}) for dim, size in enumerate(sizes))
+    rows.strides.update((name, 0) for name in _ALONG_K if name in metas)
     if signature.grouping is Grouping.NONE:
         batches, rows = _fold_into_rows(_merge([axis for axis in batches if axis.size > 1]), rows)
-    single = Axis(1, dict.fromkeys(memory, 0))
-    largest = sorted(range(len(batches)), key=lambda dim: batches[dim].size)[-2:]
+    single = Axis(1, dict.fromkeys(metas, 0))
+    largest = (
+        sorted(range(len(batches)), key=lambda dim: batches[dim].size)[-2:] if batches[2:] else range(len(batches))
+    )
     outer, batch = [single, single, *(batches[dim] for dim in sorted(largest))][-2:]
     loops = [axis for dim, axis in enumerate(batches) if dim not in largest]
+    steps = {name: tuple(axis.strides[name] * x.dtype.itemsize for axis in loops) for name, x in metas.items()}
 
-    def operand(name: str) -> Operand:
-        dtype, window = memory[name]
-        row_stride, col_stride = strides[name][-2] if name in _ALONG_K else rows.strides[name], strides[name][-1]
-        starts = (window.address, *(axis.strides[name] * window.itemsize for axis in loops))
-        aligned = all(start % ALIGNMENT == 0 for start in starts)
-        return Operand(dtype, row_stride, col_stride, batch.strides[name], outer.strides[name], aligned)
+    def layout(name: str, meta: TensorMeta) -> Layout:
+        row_stride = strides[name][-2] if name in _ALONG_K else rows.strides[name]
+        aligned = meta.aligned and all(step % ALIGNMENT == 0 for step in steps[name])
+        return Layout(meta.dtype, row_stride, strides[name][-1], batch.strides[name], outer.strides[name], aligned)
 
-    problem = Problem(
-        device,
-        signature.a_kind,
-        signature.b_kind,
-        rows.size,
+    layouts = {name: layout(name, meta) for name, meta in metas.items()}
+    counts = {"batch": batch.size, "outer": outer.size, "grouping": signature.grouping}
+    problem = problem_of_call(
+        signature._replace(m=rows.size), options, alpha, beta, metas["a"].device, counts | layouts
+    )
+    return problem, tuple(axis.size for axis in loops), tuple(steps.get(name, ()) for name in DECLARED) if loops else ()
+
+
+def problem_of_call(
+    signature: Signature, options: Options, alpha: float, beta: float, device: torch.device, rest: Mapping[str, Any]
+) -> Problem:
+    """`rest` holds the layouts, and how the product is batched or grouped."""
+    return make_problem(
+        device_for(device),
+        signature.a_format,
+        signature.b_format,
+        signature.m,
         signature.n,
         signature.k,
-        **{name: operand(name) for name in memory},
         activation=options.activation_kind,
-        gated=bool(options.gated),
-        batch=batch.size,
-        outer=outer.size,
-        grouping=signature.grouping,
-        scale_group=signature.scale_group,
-        split_f32=options.precision == "split" and signature.a_kind is ElementKind.F32_STRICT,
+        gated=options.gated,
+        split_f32=options.precision == "split",
+        alpha=alpha,
+        beta=beta,
+        **rest,
     )
-    return problem, loops
 
 
 def _merge(axes: list[Axis]) -> list[Axis]:

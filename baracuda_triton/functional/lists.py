@@ -1,27 +1,37 @@
 """Lists of matrices of any sizes: an operator of their own, with the gradients of `gemm` group by group."""
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..errors import BaracudaError, InvalidProblemError, NotSupportedError, naming_group
 from ..packing import Packed
+from ..problem import DECLARED, Operands
+from ..problem.operands import INPUTS
 from ..problem.overlap import check_memory
-from ..vocabulary.errors import BaracudaError, InvalidProblemError, NotSupportedError, naming_group
-from .arguments import Fields, Operands, Options, check_tensor, checked_options, real_number, with_precision
-from .autocast import autocast, without_autocast
-from .calls import find_call
-from .conversion import unwrap
+from .arguments import (
+    Fields,
+    Options,
+    Tensors,
+    check_tensor,
+    checked_options,
+    of_groups,
+    real_number,
+    unwrap,
+    with_precision,
+)
+from .autograd import multiply
+from .eager import find_call
 from .gradients import Gradients, check_differentiable, refuse_gradient
-from .operators import OPTIONS, below_autograd, is_recorded, plain, register
-from .routing import is_differentiating, is_direct, multiply
-from .signature import Signature, check_device, check_out, signature_of
-from .tables import run_table
-from .vectors import of_groups
+from .list_launch import run_list
+from .meta import Signature, check_device, check_out, signature_of
+from .modes import autocast, is_autocasting, is_differentiating, is_watched, without_autocast
+from .ops import OPTIONS, below_autograd, is_recorded, plain, register
 
-_NAMES = Operands._fields[:6]
+_NAMES = INPUTS[:-1]  # all but offs
+_LISTED = len(_NAMES)
 
 
 def multiply_lists(given: Fields, alpha: float, beta: float, fields: Fields, out: Any) -> list[Tensor]:
@@ -33,18 +43,17 @@ def multiply_lists(given: Fields, alpha: float, beta: float, fields: Fields, out
         raise NotSupportedError("packed operands in lists are not supported; stack them, and use offs")
     alpha, beta, options = real_number("alpha", alpha), real_number("beta", beta), checked_options(fields)
     m, n = _common_size(a, 0), _common_size(b, -1)
-    vectors = (of_groups(name, x, len(a), m, n) for name, x in zip(_NAMES[3:], given[3:], strict=True))
-    columns = [_one_each(name, value, len(a)) for name, value in zip(_NAMES, (*given[:3], *vectors), strict=True)]
+    columns = [_one_each(name, of_groups(name, x, len(a), m, n), len(a)) for name, x in zip(_NAMES, given, strict=True)]
     outs = _one_each("out", out, len(a)) if out is not None else []
     if not a:
         return []
-    if out is None and is_direct() and (direct := _directly(columns, alpha, beta, options)):
+    if out is None and not (is_watched() or is_autocasting()) and (direct := _directly(columns, alpha, beta, options)):
         return direct
     groups = []
     for index, tensors in enumerate(zip(*columns, strict=True)):
         with naming_group(index):
             operands, factor, _ = unwrap((*tensors, None), alpha, options, "")
-        groups.append(operands if outs else autocast(operands, options.precision))
+        groups.append(operands[: len(INPUTS)] if outs else autocast(operands[: len(INPUTS)], options.precision))
     if outs and torch.is_grad_enabled() and any(x is not None and x.requires_grad for g in (*groups, outs) for x in g):
         refuse_gradient("through out=")
     if is_differentiating():
@@ -65,17 +74,19 @@ def _common_size(matrices: Sequence[Any], dim: int) -> int | None:
 def _directly(columns: Sequence[Sequence[Any]], alpha: float, beta: float, options: Options) -> list[Tensor] | None:
     """Plain tensors without gradients. Each group is checked through the cache of single products."""
     groups, signatures = [(*tensors, None) for tensors in zip(*columns, strict=True)], []
+    if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for column in columns for x in column):
+        return None
     try:
         for tensors in groups:
-            found = find_call(tensors, alpha, beta, options, torch.is_grad_enabled())
-            if found is None or found[0].tracked or found[0].signature.batch or not found[0].of_matrices:
+            found = find_call(tensors, alpha, beta, options, "check")
+            if found is None or found[0].signature.batch or not found[0].shared.as_given:
                 return None
             signatures.append(found[0].signature)
     except BaracudaError:  # the general route raises it again, and names the group
         return None
     if any(len({(x.dtype, x.device) for x in column}) > 1 for column in columns if column[0] is not None):
         return None
-    return run_table(groups, signatures, alpha, beta, options)
+    return run_list(groups, signatures, alpha, beta, options)
 
 
 def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:
@@ -91,15 +102,18 @@ def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:
     return value
 
 
-def _call(groups: Sequence[Fields], alpha: float, beta: float, options: Options) -> list[Tensor]:
-    columns = [[x for x in column if x is not None] for column in zip(*groups, strict=True)]
-    return list(torch.ops.baracuda_triton.gemm_list.default(*columns[:6], *options, alpha, beta))
+def _call(groups: Sequence[Fields], alpha: float, beta: float, options: Fields) -> list[Tensor]:
+    return list(torch.ops.baracuda_triton.gemm_list.default(*_as_lists(groups), *options, alpha, beta))
 
 
-def _checked(arguments: Fields) -> tuple[list[Operands], list[Signature], Options]:
+def _as_lists(groups: Iterable[Fields]) -> list[list[Tensor]]:
+    return [[x for x in column if x is not None] for column in zip(*groups, strict=True)][:_LISTED]
+
+
+def _checked(arguments: Fields) -> tuple[list[Tensors], list[Signature], Options]:
     """The operator's arguments as groups. An empty list stands for an absent operand."""
     count = len(arguments[0])
-    options = checked_options(arguments[6:-2])
+    options = checked_options(arguments[_LISTED:-2])
     if any(options[:4]):
         raise NotSupportedError("packed or transposed operands in lists are not supported")
     columns = [_one_each(name, x or None, count) for name, x in zip(_NAMES, arguments, strict=False)]
@@ -111,7 +125,7 @@ def _checked(arguments: Fields) -> tuple[list[Operands], list[Signature], Option
     return groups, signatures, options
 
 
-def _check_like(operands: Operands, first: Any) -> None:
+def _check_like(operands: Tensors, first: Any) -> None:
     if operands.a.dim() != 2 or operands.b.dim() != 2:
         shapes = f"a has shape {tuple(operands.a.shape)} and b has shape {tuple(operands.b.shape)}"
         raise InvalidProblemError(f"{shapes}; both must be 2D")
@@ -127,14 +141,14 @@ def _fake(*arguments: Any) -> list[Tensor]:
 
 
 def _real(*arguments: Any) -> list[Tensor]:
-    groups, signatures, options = _checked((*(list(map(plain, x)) for x in arguments[:6]), *arguments[6:]))
-    for x in (x for column in arguments[:6] for x in column):
+    groups, signatures, options = _checked((*(list(map(plain, x)) for x in arguments[:_LISTED]), *arguments[_LISTED:]))
+    for x in (x for column in arguments[:_LISTED] for x in column):
         check_memory(x)
-    return run_table(groups, signatures, arguments[-2], arguments[-1], options)
+    return run_list(groups, signatures, arguments[-2], arguments[-1], options)
 
 
 def _autograd(*arguments: Any) -> list[Tensor]:
-    if not is_recorded(tuple(x for column in arguments[:6] for x in column)):
+    if not is_recorded(tuple(x for column in arguments[:_LISTED] for x in column)):
         return below_autograd(torch.ops.baracuda_triton.gemm_list.default, arguments)
     groups, signatures, options = _checked(arguments)
     for operands, signature in zip(groups, signatures, strict=True):
@@ -148,13 +162,13 @@ def _in_groups(flat: Sequence[Any]) -> list[Any]:
 
 
 class ListProduct(torch.autograd.Function):
-    """A table has no place for a second result, so the backward pass computes the preactivations again."""
+    """Pointer arrays have no place for a second result, so the backward pass computes the preactivations again."""
 
     @staticmethod
     def forward(ctx: Any, options: Options, alpha: float, beta: float, *tensors: Tensor | None) -> Fields:
         groups = [Operands(*operands) for operands in _in_groups(tensors)]
         needs = [any(column) for column in zip(*_in_groups(ctx.needs_input_grad[3:]), strict=True)]
-        kept = (needs[1], needs[0], False, False, True, True, True)
+        kept = (needs[1], needs[0], *(not declared.gradient for declared in list(DECLARED.values())[2:]))
         ctx.save_for_backward(
             *(x if keep or options.nonlinear else None for group in groups for x, keep in zip(group, kept, strict=True))
         )
@@ -167,24 +181,32 @@ class ListProduct(torch.autograd.Function):
         groups = [Operands(*tensors) for tensors in _in_groups(ctx.saved_tensors)]
         if options.nonlinear:
             inputs = _call(groups, alpha, beta, options._replace(activation=None, gated=False))
-            grads = tuple(map(functools.partial(Gradients.through_activation, in_place=False), rules, grads, inputs))
+            grads = tuple(map(Gradients.through_activation, rules, grads, inputs))
         each = list(zip(rules, grads, groups, strict=True))
         for_a, for_b = zip(*(rule.factors(grad, rule.to_save(x, needs)) for rule, grad, x in each), strict=True)
-        absent, by_rows, summed = [None] * len(groups), rules[0].options_for_a, rules[0].options_for_b
-        columns = (
-            _call([Operands(*pair) for pair in for_a], alpha, 1.0, by_rows) if needs[0] else absent,
-            _call([Operands(x.mT, y) for x, y in for_b], alpha, 1.0, summed) if needs[1] else absent,
-            [rule.gradient_of_c(grad, beta) for rule, grad, _ in each] if needs[2] else absent,
-            [rule.gradient_of_bias(grad) for rule, grad, _ in each] if needs[3] else absent,
+        absent, by_rows, summed = (
+            [None] * len(groups),
+            rules[0].backward_options(by_rows=True),
+            rules[0].backward_options(),
         )
-        return None, None, None, *(x for group in zip(*columns, absent, absent, absent, strict=True) for x in group)
+        columns = (
+            _call([Operands(x, b.mT) for x, b in for_a], alpha, 1.0, by_rows) if needs[0] else absent,
+            _call([Operands(x.mT, y) for x, y in for_b], alpha, 1.0, summed) if needs[1] else absent,
+            [rule.of_c(grad, beta) for rule, grad, _ in each] if needs[2] else absent,
+            [rule.of_bias(grad) for rule, grad, _ in each] if needs[3] else absent,
+        )
+        return (
+            None,
+            None,
+            None,
+            *(x for group in zip(*columns, *[absent] * (len(DECLARED) - len(columns)), strict=True) for x in group),
+        )
 
 
 def _autocast(*arguments: Any) -> Fields:
-    groups = zip(*(x or [None] * len(arguments[0]) for x in arguments[:6]), strict=True)
-    cast = (autocast(group, Options(*arguments[6:-2]).precision) for group in groups)
-    columns = [[x for x in column if x is not None] for column in zip(*cast, strict=True)]
-    return *columns[:6], *arguments[6:]
+    groups = zip(*(x or [None] * len(arguments[0]) for x in arguments[:_LISTED]), strict=True)
+    cast = (autocast(group, Options(*arguments[_LISTED:-2]).precision) for group in groups)
+    return *_as_lists(cast), *arguments[_LISTED:]
 
 
 def _flops(a: Any, b: Any, *_: Any, **__: Any) -> int:

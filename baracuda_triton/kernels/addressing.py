@@ -3,13 +3,13 @@
 import triton
 import triton.language as tl
 
-from .parameters import FROM_TABLE, Matrix, View, Work
+from .parameters import FROM_ARRAY, Matrix, View, Work
 
 
 @triton.jit
 def select_matrix(matrix: Matrix, work: Work) -> View:
-    """The one matrix of a batch or table that `work` belongs to."""
-    if not matrix.in_table:
+    """The one matrix of a batch or pointer array that `work` belongs to."""
+    if not matrix.in_array:
         address = matrix.address + work.outer.to(tl.int64) * matrix.outer_stride
         address += work.batch.to(tl.int64) * matrix.batch_stride
         return View(address, matrix.row_stride, matrix.col_stride)
@@ -17,7 +17,7 @@ def select_matrix(matrix: Matrix, work: Work) -> View:
         address = tl.load(matrix.address.to(tl.pointer_type(tl.int64)) + work.batch).to(matrix.address.dtype)
         address = tl.multiple_of(address, matrix.vector * matrix.address.dtype.element_ty.primitive_bitwidth // 8)
         leading = tl.load(matrix.leading + work.batch) // matrix.vector * matrix.vector
-        if matrix.row_stride == FROM_TABLE:
+        if matrix.row_stride == FROM_ARRAY:
             return View(address, leading, matrix.col_stride)
         else:
             return View(address, matrix.row_stride, leading)

@@ -13,12 +13,12 @@ from .parameters import Epilogue, Matrix, Operation, Work
 
 
 @triton.jit
-def write_results(sums: tl.tensor, epilogue: Epilogue, work: Work, spec: tl.constexpr) -> None:
+def write_results(acc: tl.tensor, epilogue: Epilogue, work: Work, spec: tl.constexpr) -> None:
     """Evaluate a tile and store it through pointers."""
     i = tl.arange(0, spec.tile_m)[:, None]
     j = tl.arange(0, spec.tile_width)[None, :]
     loaded = load_operands(epilogue.loading, work, i, j, spec)
-    tiles = apply_loading(epilogue, halves(sums) if spec.gated else (sums,), loaded, work)
+    tiles = apply_loading(epilogue, halves(acc) if spec.gated else (acc,), loaded, work)
     results = apply_storing(epilogue, tiles, work)
     for index in tl.static_range(len(results)):
         store_tile(epilogue.outputs[index].matrix, results[index], work, epilogue.outputs[index].up, i, j)
@@ -122,7 +122,7 @@ def _load(operand: Matrix, work: Work, up: tl.constexpr, i: tl.tensor, j: tl.ten
         if _is_zero(operand.col_stride):
             j = 0
         inside = (i < work.rows) & (j < work.cols)
-        if operand.in_table:
+        if operand.in_array:
             inside &= matrix.address.to(tl.int64) != 0
         source = pointers(matrix, work.row, up_column(work) if up else work.col, i, j)
         return widen(tl.load(source, mask=inside, other=0), operand.coding, _dtype(spec.epilogue_type), False)

@@ -7,7 +7,7 @@ from .addressing import shifted
 from .parameters import Extent, Work
 
 LANES = tl.constexpr(256)  # groups looked at in one step
-BAND = tl.constexpr(2048)  # rows of D that run together, so that they share their operands in L2
+RASTER_ROWS = tl.constexpr(2048)  # rows of D that run together, so that they share their operands in L2
 
 
 @triton.jit
@@ -68,13 +68,13 @@ def _tiles_in(rows: tl.tensor, cols: tl.tensor, spec: tl.constexpr) -> tl.tensor
 
 @triton.jit
 def _place(index: tl.tensor, rows: tl.tensor, cols: tl.tensor, spec: tl.constexpr) -> tl.tuple:
-    """The corner of a matrix's `index`th tile. Tiles run down a band of rows, then across it."""
+    """The corner of a matrix's `index`th tile. Tiles run down a raster group of rows, then across it."""
     tiles_down = ceil_div(rows, spec.tile_m)
-    band = tl.minimum(tiles_down, BAND // spec.tile_m)
-    per_band = band * ceil_div(cols, spec.tile_width)
-    bands, index = _divide(index, per_band)
-    across, down = _divide(index, tl.minimum(tiles_down - bands * band, band))
-    return (bands * band + down) * spec.tile_m, across * spec.tile_width
+    height = tl.minimum(tiles_down, RASTER_ROWS // spec.tile_m)
+    per_group = height * ceil_div(cols, spec.tile_width)
+    groups_done, index = _divide(index, per_group)
+    across, down = _divide(index, tl.minimum(tiles_down - groups_done * height, height))
+    return (groups_done * height + down) * spec.tile_m, across * spec.tile_width
 
 
 @triton.jit
@@ -122,11 +122,11 @@ def _bounds(group: tl.tensor, extent: Extent, spec: tl.constexpr) -> tl.tuple:
     elif spec.grouping == "depth":
         k, depth = _span(group, extent, extent.k)
     elif spec.grouping == "table":
-        rows = _table_size(group, extent, 0)
-        cols = _table_size(group, extent, 1) // spec.halves
+        rows = _group_size(group, extent, 0)
+        cols = _group_size(group, extent, 1) // spec.halves
         # Dividing and multiplying tells the compiler that whole vectors can be moved.
         cols = cols // extent.n_multiple * extent.n_multiple
-        depth = _table_size(group, extent, 2) // extent.k_multiple * extent.k_multiple
+        depth = _group_size(group, extent, 2) // extent.k_multiple * extent.k_multiple
     return row, col, k, rows, cols, depth
 
 
@@ -141,5 +141,5 @@ def _span(group: tl.tensor, extent: Extent, total: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _table_size(group: tl.tensor, extent: Extent, which: tl.constexpr) -> tl.tensor:
+def _group_size(group: tl.tensor, extent: Extent, which: tl.constexpr) -> tl.tensor:
     return tl.maximum(tl.load(extent.groups + 3 * group.to(tl.int64) + which, mask=group < extent.batch, other=0), 0)

@@ -15,12 +15,12 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from torch.nn.utils import parametrize
 
-from ..vocabulary.errors import InvalidProblemError
-from ..vocabulary.kinds import ElementKind
-from .fused import OPTIONS
-from .linear import Linear, nonlinear_class
+from ..errors import InvalidProblemError
+from ..problem import Format
+from ..types import ElementKind
+from .linear import LAYER_OPTIONS, Linear, nonlinear_class
 from .quantized_linear import quantize_in_place
-from .quantizer import Format
+from .quantizer import format_named
 
 _LAYERS: Any = (torch.nn.Linear, Linear)
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -57,7 +57,7 @@ def convert(
     """
     if quantize is None and group_size is not None:
         raise InvalidProblemError(f"group_size = {group_size} needs quantize to be set")
-    form = None if quantize is None else Format.named(quantize, group_size)
+    form = None if quantize is None else format_named(quantize, group_size)
     layers = {name: module for name, module in model.named_modules() if isinstance(module, _LAYERS)}
     excluded = _matching(layers, [exclude] if isinstance(exclude, str) else exclude)
     owners = collections.Counter(id(tensor) for module in model.modules() for tensor in module._parameters.values())
@@ -91,7 +91,7 @@ def _why_not_convert(layer: torch.nn.Linear) -> str:
         return "MultiheadAttention uses its weight without calling it"
     if isinstance(layer, LazyModuleMixin):
         return "it is lazy: run the model once first"
-    if not isinstance(layer, Linear) and (taken := [name for name in OPTIONS if hasattr(layer, name)]):
+    if not isinstance(layer, Linear) and (taken := [name for name in LAYER_OPTIONS if hasattr(layer, name)]):
         return f"it has its own attribute {taken[0]!r}"
     # Reading `layer.weight` would run a parametrisation, and some of those have side effects.
     for parameter in layer.parameters(recurse=parametrize.is_parametrized(layer)):

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from ..errors import InvalidProblemError
 from ..functional import grouped_gemm
-from ..vocabulary.errors import InvalidProblemError
-from .fused import FusedLayer
+from .linear import FusedLayer
 
 
 class GroupedLinear(FusedLayer):

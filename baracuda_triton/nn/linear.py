@@ -1,4 +1,4 @@
-"""The fused linear layer, and the gated MLP made of two."""
+"""What every layer shares, the fused linear layer, and the gated MLP made of two."""
 
 import copyreg
 import functools
@@ -7,13 +7,38 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..errors import InvalidProblemError, NotSupportedError
 from ..functional import linear
-from ..functional.arguments import Options
+from ..functional.arguments import Options, checked_activation
 from ..functional.gradients import activate
-from ..vocabulary.errors import InvalidProblemError, NotSupportedError
-from .fused import FusedLayer
 
+LAYER_OPTIONS = ("activation", "gated", "batch_invariant")
 torch.fx.wrap("apply_layer")  # a converted model can still be traced symbolically
+
+
+class FusedLayer(torch.nn.Module):
+    """A layer of one product. The options' defaults are on the class, so a converted `nn.Linear` has them too."""
+
+    bias: Any  # a Parameter, or None
+    in_features: int
+    out_features: int  # rows of the weight: a gated layer returns half as many columns
+    activation: str | None = None
+    gated: bool = False
+    batch_invariant: bool = False
+
+    def _set_options(self, activation: str | None, gated: bool, batch_invariant: bool) -> None:
+        self.activation = checked_activation(activation)
+        if gated and self.out_features % 2:
+            raise InvalidProblemError(f"out_features is {self.out_features} and must be even to hold [gate | up]")
+        self.gated = gated
+        self.batch_invariant = batch_invariant
+
+    def _options(self) -> dict[str, Any]:
+        return {"activation": self.activation, "gated": self.gated, "batch_invariant": self.batch_invariant}
+
+    def extra_repr(self) -> str:
+        chosen = "".join(f", {name}={value}" for name, value in self._options().items() if value)
+        return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}{chosen}"
 
 
 class Linear(FusedLayer, torch.nn.Linear):

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from ..functional import linear
-from ..functional.conversion import stored
+from ..functional.arguments import stored
 from ..packing import Packed
-from ..vocabulary.kinds import ElementKind
-from .fused import FusedLayer
-from .linear import options_of
-from .quantizer import Format, QuantizedWeight, quantize
+from ..problem import Format
+from ..types import ElementKind
+from .linear import FusedLayer, options_of
+from .quantizer import QuantizedWeight, format_named, quantize, scale_shape
 
 _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
@@ -44,7 +44,7 @@ class QuantizedLinear(FusedLayer):
         super().__init__()
         self.in_features, self.out_features = in_features, out_features
         self._set_options(activation, gated, batch_invariant)
-        form, like = Format.named(kind, group_size), torch.empty(0, device=device, dtype=dtype)
+        form, like = format_named(kind, group_size), torch.empty(0, device=device, dtype=dtype)
         self._hold(form, *_zeros(form, out_features, in_features, like.device), like.dtype)
         self.register_parameter("bias", torch.nn.Parameter(like.new_zeros(out_features)) if bias else None)
 
@@ -83,7 +83,7 @@ class QuantizedLinear(FusedLayer):
         return f"{super().extra_repr()}, {self.format}"
 
     def _values(self) -> Tensor | Packed:
-        kind = self.format.kind
+        kind = self.format.element
         return Packed(self.codes, kind, -1, self.in_features) if kind is ElementKind.S4 else self.codes
 
     def _hold(self, form: Format, codes: Tensor, scale: Tensor, dtype: torch.dtype) -> None:
@@ -125,10 +125,10 @@ def _quantized(weight: Tensor, form: Format) -> tuple[Tensor, Tensor]:
     """Codes and scales. A weight on the meta device has no values: its layer is about to be loaded."""
     if weight.is_meta:
         return _zeros(form, weight.shape[0], weight.shape[1], weight.device)
-    values, scale = quantize(weight, form.kind, group_size=form.group_size)
+    values, scale = quantize(weight, form.element, group_size=form.scale_block)
     return stored(values), scale
 
 
 def _zeros(form: Format, n: int, k: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    scale = torch.ones(form.scale_shape(n, k), dtype=torch.float32, device=device)
-    return torch.zeros(n, -(-k // form.kind.packing), dtype=form.kind.dtype, device=device), scale
+    scale = torch.ones(scale_shape(form, n, k), dtype=form.scale_dtype, device=device)
+    return torch.zeros(n, -(-k // form.element.packing), dtype=form.element.dtype, device=device), scale

@@ -2,7 +2,6 @@
 
 from .descriptor import GemmDescriptor
 from .gemm import GemmPlan
-from .grouped import GroupedGemmPlan, PreparedGroups
-from .groups import Group
+from .grouped import Group, GroupedGemmPlan, PreparedGroups
 
 __all__ = ["GemmDescriptor", "GemmPlan", "Group", "GroupedGemmPlan", "PreparedGroups"]

@@ -6,18 +6,17 @@ from typing import Any
 
 import torch
 
-from ..planning import Plan
+from ..errors import InvalidProblemError, NotSupportedError
+from ..planner import Plan
 from ..problem import Problem, device_for
-from ..problem.checks import check_supported
+from ..problem.operands import ADDRESS_SLOTS, INPUTS
 from ..problem.overlap import Window, overlap, overlaps_itself
-from ..vocabulary.errors import InvalidProblemError, NotSupportedError
-from ..vocabulary.views import Workspace
+from ..types import Workspace
+from .arguments import ADDRESS_LIMIT, common_device
 from .descriptor import GemmDescriptor, problem_of, slots_of
-from .placement import place_all
-from .pointers import ADDRESS_LIMIT, common_device
-from .workspace import Scratch
+from .placement import Scratch, place_all
 
-_INPUTS = ("a", "b", "c", "bias", "scale_a", "scale_b")
+_C, _D = map(ADDRESS_SLOTS.index, "cd")
 _WRITTEN = ("d", "workspace")
 
 
@@ -42,10 +41,9 @@ class CheckedCall:
         scratch = Scratch.of(workspace)
         device = common_device({name: place.pointer for name, place in placed.items()} | scratch.pointers)
         windows = self._windows = {name: place.window for name, place in placed.items()} | scratch.windows
-        self._input_sizes, self._written_sizes = (
-            [windows[name].nbytes if name in windows else 0 for name in names] for names in (_INPUTS, _WRITTEN)
-        )
-        self._last_interleaved: tuple[int, ...] = ()  # addresses whose ranges met, though no bytes did
+        self._d_bytes, self._workspace_bytes = (windows[name].nbytes if name in windows else 0 for name in _WRITTEN)
+        self._reads = [(index, windows[name].nbytes) for index, name in enumerate(INPUTS) if name in windows]
+        self._last_interleaved: Any = None  # addresses whose ranges met, though no bytes did
         self._c_is_like_d = "c" in windows and windows["c"][1:] == windows["d"][1:]
         if overlaps_itself(windows["d"]):
             raise InvalidProblemError(
@@ -54,9 +52,8 @@ class CheckedCall:
             )
         _refuse_overlap(windows)
 
-        operands = {name: place.operand for name, place in placed.items() if name != "c" or beta}
-        problem = problem_of(product, device_for(device or home), operands, alpha, beta)
-        check_supported(problem)
+        layouts = {name: place.layout for name, place in placed.items()}
+        problem = problem_of(product, device_for(device or home), layouts, alpha=alpha, beta=beta)
         for name, window in windows.items():
             if window.address + window.nbytes > ADDRESS_LIMIT:
                 raise NotSupportedError(
@@ -67,37 +64,19 @@ class CheckedCall:
             place.check_alignment(alignment)
         self.device, self.launch = problem.device, choose(problem, scratch).run
 
-    def check(self, a: int, b: int, c: int, d: int, bias: int, scale_a: int, scale_b: int, workspace: int) -> None:
-        """What is left to check for new addresses. Comparing ranges nearly always settles it."""
-        d_size, workspace_size = self._written_sizes
-        other_c = 0 if c == d and self._c_is_like_d else c
-        if self._meets_an_input(d, d_size, a, b, other_c, bias, scale_a, scale_b) or (
-            workspace
-            and (
-                -workspace_size < workspace - d < d_size
-                or self._meets_an_input(workspace, workspace_size, a, b, other_c, bias, scale_a, scale_b)
-            )
-        ):
-            self._check_exactly((a, b, c, bias, scale_a, scale_b, d, workspace))
-
-    def _check_exactly(self, addresses: tuple[int, ...]) -> None:
-        if addresses != self._last_interleaved:
-            at = dict(zip(_INPUTS + _WRITTEN, addresses, strict=True))
+    def check(self, addresses: tuple[int, ...], workspace: int) -> None:
+        """What is left to check for new addresses, in slot order. Comparing ranges nearly always settles it."""
+        d, d_bytes, workspace_bytes = addresses[_D], self._d_bytes, self._workspace_bytes
+        near = workspace and -workspace_bytes < workspace - d < d_bytes
+        for index, nbytes in self._reads:
+            start = addresses[index]
+            if -nbytes < start - d < d_bytes and not (index == _C and start == d and self._c_is_like_d):
+                near = True
+            near = near or (workspace and -nbytes < start - workspace < workspace_bytes)
+        if near and (addresses, workspace) != self._last_interleaved:
+            at = dict(zip(ADDRESS_SLOTS, addresses, strict=False), workspace=workspace)
             _refuse_overlap({name: Window(at[name], *old[1:]) for name, old in self._windows.items()})
-            self._last_interleaved = addresses
-
-    def _meets_an_input(
-        self, start: int, size: int, a: int, b: int, c: int, bias: int, scale_a: int, scale_b: int
-    ) -> int:
-        a_size, b_size, c_size, bias_size, scale_a_size, scale_b_size = self._input_sizes
-        return (
-            -a_size < a - start < size
-            or -b_size < b - start < size
-            or (c and -c_size < c - start < size)
-            or (bias and -bias_size < bias - start < size)
-            or (scale_a and -scale_a_size < scale_a - start < size)
-            or (scale_b and -scale_b_size < scale_b - start < size)
-        )
+            self._last_interleaved = addresses, workspace
 
 
 def _refuse_overlap(windows: Mapping[str, Window]) -> None:

@@ -1,16 +1,17 @@
-"""A product as the caller of a plan describes it, and its translation into the planner's `Problem`."""
+"""A product as the caller of a plan describes it, what that asks of each operand, and its `Problem`."""
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from ..problem import Device, Grouping, Operand, Problem, arithmetic_for
-from ..vocabulary.errors import InvalidProblemError, NotSupportedError
-from ..vocabulary.kinds import ActivationKind, BiasElementKind, ElementKind, EpilogueKind, Kind, LayoutSku
-from .pointers import positive, whole
-from .slot import Slot
+from ..errors import InvalidProblemError, NotSupportedError
+from ..problem import DECLARED, Device, Format, Layout, Problem, arithmetic_for, make_problem, round_up
+from ..problem.description import stored_shape
+from ..problem.operands import VECTORS
+from ..types import ActivationKind, BiasElementKind, ElementKind, EpilogueKind, Kind, LayoutSku
+from .arguments import positive, whole
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,55 +74,62 @@ class GemmDescriptor:
             raise InvalidProblemError(f"out_dtype is {self.out_dtype!r} and must be a torch.dtype, or None")
 
 
+class Slot(NamedTuple):
+    """What a product expects of an operand: `lines` (its rows, or its columns) of `length` contiguous elements."""
+
+    name: str
+    dtype: torch.dtype
+    rows: int  # in values, packed or not
+    columns: int
+    lines: int
+    length: int
+    column_major: bool
+    vector: bool  # one line, which stands for every row or every column of the product
+    packed: ElementKind | None  # the kind of a 4-bit or 1-bit A or B
+
+    def layout(self, leading_dimension: int, batch_stride: int, aligned: bool = True) -> Layout:
+        leading, step = (0, int(self.length > 1)) if self.vector else (leading_dimension, 1)
+        strides = (step, leading) if self.column_major else (leading, step)
+        return Layout(self.dtype, *strides, batch_stride, aligned=aligned)
+
+    def dense(self, alignment: int) -> Layout:
+        """The operand with no gaps but those that `alignment` bytes call for. Batches share a vector."""
+        leading_dimension = round_up(self.length, max(1, alignment // self.dtype.itemsize))
+        return self.layout(leading_dimension, 0 if self.vector else self.lines * leading_dimension)
+
+
+def formats_of(product: GemmDescriptor) -> tuple[Format, Format]:
+    return Format(product.element), Format(product.b_element or product.element, product.scale_group)
+
+
 def slots_of(product: GemmDescriptor) -> dict[str, Slot]:
-    """The operands of a resolved descriptor, under their names in `Problem`. C alone is optional."""
-    m, n, k, a, b, out = product.m, product.n, product.k, product.element, product.b_element, product.out_dtype
-    assert b and out
-    slots = [
-        Slot("a", a.dtype, m, k, packed=a if a.packing > 1 else None),
-        Slot("b", b.dtype, k, n, product.layout is LayoutSku.RCR, packed=b if b.packing > 1 else None),
-        Slot("c", out, m, n),
-        Slot("d", out, m, n // 2 if product.gated else n),
-    ]
-    if product.epilogue.has_bias:
-        usual = out if out.itemsize > 1 else torch.bfloat16
-        slots.append(Slot("bias", product.bias_element.dtype if product.bias_element else usual, 1, n, vector=True))
-    if product.scale_a:
-        slots.append(Slot("scale_a", torch.float32, m, 1, column_major=True, vector=True))
-    if product.scale_group:
-        slots.append(Slot("scale_b", torch.float32, -(-k // product.scale_group), n))
-    elif product.scale_b:
-        slots.append(Slot("scale_b", torch.float32, 1, n, vector=True))
-    return {slot.name: slot for slot in slots}
+    """The operands of a resolved descriptor. C alone is optional."""
+    (a, b), out, m, n, k = formats_of(product), product.out_dtype, product.m, product.n, product.k
+    assert out
+    bias = product.bias_element.dtype if product.bias_element else out if out.itemsize > 1 else torch.bfloat16
+    dtypes: dict[str, Any] = {"a": a.element.dtype, "b": b.element.dtype, "c": out, "d": out}
+    dtypes |= {"bias": product.epilogue.has_bias and bias}
+    dtypes |= {"scale_a": product.scale_a and a.scale_dtype, "scale_b": product.scale_b and b.scale_dtype}
+
+    def slot(name: str) -> Slot:
+        axes, stored = DECLARED[name].axes, stored_shape(name, a, b, m, n, k, product.gated)
+        rows, columns = (k if axis == "k" else size for axis, size in zip(axes, stored, strict=True))
+        column_major = product.layout is LayoutSku.RCR if name == "b" else axes[1] == "1"
+        vector = name in VECTORS and not ("s" in axes and b.scale_block)
+        kind = {"a": a.element, "b": b.element}.get(name)
+        lines, length = stored[::-1] if column_major else stored
+        packed = kind if kind and kind.packing > 1 else None
+        return Slot(name, dtypes[name], rows, columns, lines, length, column_major, vector, packed)
+
+    return {name: slot(name) for name, dtype in dtypes.items() if dtype}
 
 
-def problem_of(
-    product: GemmDescriptor,
-    device: Device,
-    operands: Mapping[str, Any],
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    grouping: Grouping = Grouping.NONE,
-) -> Problem:
-    """The planner's view of a resolved descriptor whose operands lie as `operands` says."""
-    assert product.b_element
-    return Problem(
-        device,
-        product.element,
-        product.b_element,
-        product.m,
-        product.n,
-        product.k,
-        **operands,
-        activation=product.activation,
-        gated=bool(product.gated),
-        batch=product.batch,
-        grouping=grouping,
-        scale_group=product.scale_group,
-        split_f32=bool(product.split_f32),
-    ).with_scalars(alpha, beta)
+def problem_of(product: GemmDescriptor, device: Device, layouts: Mapping[str, Any], **rest: Any) -> Problem:
+    """The planner's view of a resolved descriptor. `rest` holds alpha, beta or a grouping."""
+    options: dict[str, Any] = {name: getattr(product, name) for name in ("batch", "activation", "gated", "split_f32")}
+    return make_problem(device, *formats_of(product), product.m, product.n, product.k, **options, **layouts, **rest)
 
 
-def dense_operands(product: GemmDescriptor, alignment: int = 1) -> dict[str, Operand]:
+def dense_layouts(product: GemmDescriptor, alignment: int = 1, with_c: bool = False) -> dict[str, Layout]:
     """The operands of the call that a workspace is sized for: without C, and without needless gaps."""
-    return {name: slot.dense(product.batch, alignment) for name, slot in slots_of(product).items() if name != "c"}
+    return {name: slot.dense(alignment) for name, slot in slots_of(product).items() if with_c or name != "c"}

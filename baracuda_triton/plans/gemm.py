@@ -6,16 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..planning import PlanCache
+from ..errors import Status
+from ..planner import PlanCache
 from ..problem import Device, Problem, device_for
 from ..problem.overlap import Window
-from ..vocabulary.errors import Status
-from ..vocabulary.sku import FamilyKind
-from ..vocabulary.views import MatrixMut, Workspace
+from ..types import FamilyKind, MatrixMut, Workspace
+from .arguments import ASKING, NULL, NegativeViewError, Stream, locate, real, stream_handle
 from .call import CheckedCall
-from .descriptor import GemmDescriptor, dense_operands, problem_of
+from .descriptor import GemmDescriptor, dense_layouts, problem_of
 from .placement import MatrixLike, VectorLike
-from .pointers import ASKING, NULL, NegativeViewError, Stream, locate, real, stream_handle
 from .selected import SelectedPlan
 
 _calls: PlanCache[CheckedCall] = PlanCache()
@@ -29,7 +28,7 @@ class GemmPlan(SelectedPlan):
 
     @staticmethod
     def _usual_problem(product: GemmDescriptor, device: Device) -> Problem:
-        return problem_of(product, device, dense_operands(product))
+        return problem_of(product, device, dense_layouts(product))
 
     def can_implement(self, a: MatrixLike, b: MatrixLike, d: Tensor | MatrixMut, **others: Any) -> Status:
         """Raise what `run` would for the same arguments, and launch nothing. The workspace may be left out."""
@@ -85,10 +84,10 @@ class GemmPlan(SelectedPlan):
             given = {"a": a, "b": b, "c": c, "d": d, "bias": bias, "scale_a": scale_a, "scale_b": scale_b}
             call = CheckedCall(self.descriptor, given, workspace, alpha, beta, self.device, 1, self._plan_for)
             _calls.keep(key, call)
-        call.check(a_at, b_at, c_at, d_at, bias_at, scale_a_at, scale_b_at, scratch_at)
+        addresses = (a_at, b_at, c_at, bias_at, scale_a_at, scale_b_at, 0, d_at, 0)
+        call.check(addresses, scratch_at)
         if stream is not ASKING:
-            handle = stream_handle(stream, call.device)
-            call.launch(handle, scratch_at, alpha, beta, a_at, b_at, d_at, c_at, bias_at, scale_a_at, scale_b_at)
+            call.launch(stream_handle(stream, call.device), scratch_at, alpha, beta, addresses)
 
     def _run_resolved(self, given: dict[str, Any], stream: Stream, **others: Any) -> None:
         """Run on copies of negative views, which are made on the run's stream."""

@@ -1,35 +1,135 @@
-"""The plan of many products of different sizes in one launch."""
+"""The plan of many products of different sizes in one launch, and the checks of its groups."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from ..planning import Plan, PlanCache
-from ..problem import Device, Problem, device_for
-from ..problem.overlap import Window
-from ..vocabulary.errors import InvalidProblemError, Status
-from ..vocabulary.sku import FamilyKind
-from ..vocabulary.views import Workspace
-from .descriptor import GemmDescriptor
-from .groups import CheckedGroups, Group, table_problem
-from .placement import VectorLike
-from .pointers import Stream, common_device, locate, real, stream_handle
+from ..errors import InvalidProblemError, Status, naming_group
+from ..planner import Plan, PlanCache
+from ..problem import ALIGNMENT, SIZE_LIMIT, Device, Grouping, Layout, Problem, device_for, round_up
+from ..problem.operands import IN_POINTER_ARRAYS
+from ..problem.overlap import Window, first_clash
+from ..problem.pointer_arrays import Matrices, upload_arrays
+from ..runtime.launch import in_slot_order
+from ..types import FamilyKind, MatrixMut, MatrixRef, Workspace
+from .arguments import Stream, common_device, locate, real, stream_handle, whole
+from .descriptor import GemmDescriptor, dense_layouts, problem_of, slots_of
+from .placement import MatrixLike, Placement, Scratch, VectorLike, place_all
 from .selected import SelectedPlan
-from .workspace import Scratch
+
+
+class Group(NamedTuple):
+    """One product among several. Its m, n and k are those of `a` (m x k) and `b` (k x n)."""
+
+    a: MatrixLike
+    b: MatrixLike
+    d: torch.Tensor | MatrixMut
+    c: MatrixLike | None = None
+
+
+def grouped_problem(
+    typical: GemmDescriptor, device: Device, layouts: Mapping[str, Layout] = {}, alpha: float = 1.0, beta: float = 0.0
+) -> Problem:
+    """The problem of `typical.batch` groups that are about as large as `typical` says, and by default aligned."""
+    usual = {name: x._replace(batch_stride=0) for name, x in dense_layouts(typical, ALIGNMENT, with_c=True).items()}
+    problem = problem_of(
+        typical, device, usual | dict(layouts), alpha=alpha, beta=beta, grouping=Grouping.POINTER_ARRAY
+    )
+    return problem._replace(m=min(typical.m * typical.batch, SIZE_LIMIT - 1))
+
+
+class CheckedGroups:
+    """Groups that passed every check of status 2, with the bias and scales that they share."""
+
+    def __init__(self, product: GemmDescriptor, groups: Sequence[Group], vectors: Mapping[str, Any]) -> None:
+        if not groups:
+            raise InvalidProblemError("there are 0 groups and there must be at least 1")
+        self.sizes: list[tuple[int, int, int]] = []
+        self.placed: list[dict[str, Placement]] = []  # empty for a group with no rows
+        for index, group in enumerate(groups):
+            with naming_group(index):
+                self._add(product, Group(*group))
+        m, n, k = (max(1, *sizes) for sizes in zip(*self.sizes, strict=True))
+        self.largest = dataclasses.replace(product, m=m, n=n, k=k, batch=len(groups))
+        slots = {name: slot for name, slot in slots_of(self.largest).items() if name not in IN_POINTER_ARRAYS}
+        self.vectors = place_all(slots, vectors, len(groups))
+        self.all = dict(self.vectors)
+        for index, placed in enumerate(self.placed):
+            self.all |= {f"{name} of group {index}": place for name, place in placed.items()}
+        self.device = common_device({label: place.pointer for label, place in self.all.items()})
+        self._refuse_overlap()
+
+    def _add(self, product: GemmDescriptor, group: Group) -> None:
+        (m, k), (_, n) = _shape("a", group.a), _shape("b", group.b)
+        self.sizes.append((m, n, k))
+        if m == 0:
+            self.placed.append({})
+            return
+        slots = slots_of(dataclasses.replace(product, m=m, n=n, k=k, batch=1).resolved())
+        if product.gated and n % 2:
+            raise InvalidProblemError(f"n is {n} and must be even, as [gate | up]")
+        placed = place_all({name: slots[name] for name in IN_POINTER_ARRAYS}, group._asdict(), 1)
+        self.placed.append(placed)
+
+    def _refuse_overlap(self) -> None:
+        written = {label: place.window for label, place in self.all.items() if place.slot.name == "d"}
+        read = {
+            label: _as_matrix(place.window)
+            for label, place in self.all.items()
+            if label not in written and not (label.startswith("c ") and place.window == written["d" + label[1:]])
+        }
+        if clash := first_clash(list(written.values()), list(read.values())):
+            labels = [*written, *read]
+            raise InvalidProblemError(
+                f"{labels[clash[0]]} overlaps {labels[clash[1]]}; they must share no byte, unless a c is exactly its d"
+            )
+
+    def matrices(self) -> dict[str, Matrices]:
+        found = {}
+        for name, slot in slots_of(self.largest).items():
+            if name in IN_POINTER_ARRAYS:
+                each = (_entry(placed[name]) if name in placed else (0, 0, 0) for placed in self.placed)
+                found[name] = Matrices(slot.dtype, slot.column_major, *zip(*each, strict=True))
+        return found
+
+
+def _shape(name: str, matrix: Any) -> tuple[int, int]:
+    shape = matrix[1:3] if isinstance(matrix, MatrixRef) else tuple(getattr(matrix, "shape", ()))
+    if len(shape) != 2:
+        raise InvalidProblemError(f"{name} has shape {shape} and must be a matrix: a 2-D tensor or a MatrixRef")
+    return whole(f"the height of {name}", shape[0]), whole(f"the width of {name}", shape[1])
+
+
+def _as_matrix(window: Window) -> Window:
+    """A vector's batches become its rows."""
+    batches, lines, length = window.shape
+    return window if lines > 1 else window._replace(shape=(batches, length), strides=(window.strides[0], 1))
+
+
+def _entry(place: Placement) -> tuple[int, int, int]:
+    """Its address, leading dimension and length. A single line is never stepped over, so its stride can be aligned."""
+    _, lines, length = place.window.shape
+    return place.window.address, place.leading_dimension if lines > 1 else round_up(length, ALIGNMENT), length
+
 
 _plans: PlanCache[Plan] = PlanCache()
 
 
 class PreparedGroups:
-    """The tables on the device. It keeps them, and the groups' tensors, alive; keep it until its runs have ended."""
+    """The pointer arrays on the device. It keeps them and the groups' tensors alive: keep it until its runs end."""
 
     def __init__(self, plan: "GroupedGemmPlan", groups: CheckedGroups, device: Device) -> None:
         self.plan, self.groups, self.device = plan, groups, device
         self.has_c = any("c" in placed for placed in groups.placed)
-        self.tables = groups.upload(device.torch_device)
-        self.addresses = {name: table.data_ptr() for name, table in self.tables.items()}
-        self.addresses |= {name: place.window.address for name, place in groups.vectors.items()}
+        matrices = groups.matrices()
+        self.layouts = {name: each.layout(name, groups.largest.gated) for name, each in matrices.items()}
+        self.layouts |= {name: place.layout for name, place in groups.vectors.items()}
+        self.arrays, addresses = upload_arrays(groups.sizes, matrices, device.torch_device)
+        self.addresses = in_slot_order(addresses | {name: x.window.address for name, x in groups.vectors.items()})
+        if self.arrays.is_cuda:  # a run may be on another stream
+            torch.cuda.current_stream(self.arrays.device).synchronize()
         self.token = object()  # stands for it in caches, which must not keep its memory
 
 
@@ -44,7 +144,7 @@ class GroupedGemmPlan(SelectedPlan):
 
     @staticmethod
     def _usual_problem(product: GemmDescriptor, device: Device) -> Problem:
-        return table_problem(product, device)
+        return grouped_problem(product, device)
 
     def can_implement(self, groups: Sequence[Group], **vectors: VectorLike | None) -> Status:
         """Raise what `prepare` would for the same arguments, and upload nothing."""
@@ -59,7 +159,7 @@ class GroupedGemmPlan(SelectedPlan):
         scale_a: VectorLike | None = None,
         scale_b: VectorLike | None = None,
     ) -> PreparedGroups:
-        """Check the groups and upload their tables. It waits for that copy, so call it outside graph capture.
+        """Check the groups and upload their pointer arrays. It waits for that copy, so call it outside graph capture.
 
         Bias and scales are as long as the largest group needs: one vector for all groups, or one for each.
         """
@@ -83,12 +183,12 @@ class GroupedGemmPlan(SelectedPlan):
         scratch_at, scratch_facts = locate(workspace)
         key = (self, prepared.token, alpha == 1.0, beta == 1.0, not beta, scratch_at, scratch_facts)
         plan = _plans.get(key) or _plans.keep(key, self._plan_run(prepared, alpha, beta, Scratch.of(workspace)))
-        plan.run(stream_handle(stream, prepared.device), scratch_at, alpha, beta, **prepared.addresses)
+        plan.run(stream_handle(stream, prepared.device), scratch_at, alpha, beta, prepared.addresses)
 
     def _check(self, groups: Sequence[Group], vectors: dict[str, VectorLike | None]) -> tuple[CheckedGroups, Device]:
         checked = CheckedGroups(self.descriptor, list(groups), vectors)
         device = device_for(checked.device or self.device)
-        table_problem(checked.largest, device)  # refuses sizes and GPUs that cannot be served
+        grouped_problem(checked.largest, device)  # refuses sizes and GPUs that cannot be served
         for place in checked.all.values():
             place.check_alignment(1)
         return checked, device
@@ -97,16 +197,8 @@ class GroupedGemmPlan(SelectedPlan):
         groups = prepared.groups
         if beta and not prepared.has_c:
             raise InvalidProblemError(f"no group has a c, so beta is {beta} and must be 0")
-        common_device({"the groups": prepared.tables["groups"]} | scratch.pointers)
+        common_device({"the groups": prepared.arrays} | scratch.pointers)
         windows = {label: place.window for label, place in groups.all.items()}
-        scratch.refuse_overlap(windows | {f"table {name}": Window.of(table) for name, table in prepared.tables.items()})
-        vectors = {name: place.operand for name, place in groups.vectors.items()}
-        problem = table_problem(
-            self.descriptor,
-            prepared.device,
-            beta=beta,
-            alpha=alpha,
-            unaligned=groups.unaligned(),
-            vectors=vectors,
-        )
+        scratch.refuse_overlap(windows | {"the pointer arrays": Window.of(prepared.arrays)})
+        problem = grouped_problem(self.descriptor, prepared.device, prepared.layouts, alpha, beta)
         return self._plan_for(problem._replace(batch=len(groups.sizes), k=groups.largest.k), scratch)

@@ -1,18 +1,17 @@
-"""One operand of a call, checked against what the product expects of it."""
+"""A call's operands and its workspace, each checked against what the product expects of it."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ..errors import InvalidProblemError, MisalignedOperandError, NotSupportedError, WorkspaceError
 from ..packing import Packed
-from ..problem import ALIGNMENT, Operand
-from ..problem.overlap import Window
-from ..vocabulary.errors import InvalidProblemError, MisalignedOperandError, NotSupportedError
-from ..vocabulary.kinds import ElementKind
-from ..vocabulary.views import MatrixMut, MatrixRef, VectorRef
-from .pointers import whole, window_at
-from .slot import Slot
+from ..problem import ALIGNMENT, DECLARED, Layout
+from ..problem.overlap import Window, overlap
+from ..types import ElementKind, MatrixMut, MatrixRef, VectorRef, Workspace
+from .arguments import address_of, whole, window_at
+from .descriptor import Slot
 
 MatrixLike = Tensor | Packed | MatrixRef
 VectorLike = Tensor | VectorRef | MatrixRef
@@ -26,9 +25,8 @@ class Placement(NamedTuple):
     window: Window  # (batches, lines, length), with stride 0 where there is only one
 
     @property
-    def operand(self) -> Operand:
-        batch_stride, leading_dimension, _ = self.window.strides
-        return self.slot.operand(leading_dimension, batch_stride, self.window.address % ALIGNMENT == 0)
+    def layout(self) -> Layout:
+        return self.slot.layout(self.leading_dimension, self.window.strides[0], self.window.address % ALIGNMENT == 0)
 
     def check_alignment(self, alignment: int) -> None:
         name, itemsize = self.slot.name, self.slot.dtype.itemsize
@@ -62,11 +60,11 @@ def place_all(slots: Mapping[str, Slot], given: Mapping[str, Any], batch: int) -
 def _place(slot: Slot, given: Any, batch: int) -> Placement:
     name = slot.name
     view = _view_of(slot, given, batch)
-    if name.startswith("scale") and slot.vector and (view.rows, view.columns) == (1, 1):
-        slot = slot._replace(rows=1, columns=1)
+    if DECLARED[name].role == "scale" and slot.vector and (view.rows, view.columns) == (1, 1):
+        slot = slot._replace(rows=1, columns=1, length=1)
     if (view.rows, view.columns) != (slot.rows, slot.columns):
         raise InvalidProblemError(f"{name} is {view.rows} x {view.columns} and must be {slot.rows} x {slot.columns}")
-    lines, length = slot.stored_shape
+    lines, length = slot.lines, slot.length
     ld, batch_stride = whole(f"ld{name}", view.leading_dimension), whole(f"stride_{name}", view.batch_stride)
     if ld < length and not (ld == 0 and (name == "c" or slot.vector)):
         line = "column" if slot.column_major else "row"
@@ -132,3 +130,40 @@ def _storage_of(slot: Slot, given: Tensor | Packed) -> Tensor:
             f"{name} is a {given.dtype} tensor, which is not supported; this plan takes {slot.dtype}"
         )
     return given
+
+
+class Scratch(NamedTuple):
+    address: int
+    nbytes: int
+    pointers: dict[str, Any]  # these two are empty for a null workspace, and merge with the operands'
+    windows: dict[str, Window]
+
+    @classmethod
+    def of(cls, given: Workspace | Tensor | None) -> "Scratch":
+        if isinstance(given, Tensor):
+            if not given.is_contiguous():
+                raise InvalidProblemError(f"workspace has strides {given.stride()} and must be contiguous")
+            given = Workspace(given, given.nbytes)
+        elif not isinstance(given, Workspace | None):
+            raise InvalidProblemError(
+                f"workspace is a {type(given).__name__} and must be a tensor, a Workspace or None"
+            )
+        pointer, nbytes = given or Workspace()
+        address, nbytes = address_of("workspace", pointer), whole("the workspace's size", nbytes)
+        if not address:
+            return cls(0, nbytes, {}, {})
+        window = window_at("workspace", pointer, None, (1, max(nbytes, 0)), (0, 1))
+        return cls(address, nbytes, {"workspace": pointer}, {"workspace": window})
+
+    def refuse_overlap(self, others: Mapping[str, Window]) -> None:
+        for name, window in others.items() if self.address else ():
+            if overlap(self.windows["workspace"], window):
+                raise InvalidProblemError(f"workspace (at {self.address:#x}) overlaps {name}; they must share no byte")
+
+    def require(self, wanted: int, remedy: str) -> None:
+        """The last checks of any call: statuses 1 and 4."""
+        check_aligned("workspace", self.address, ALIGNMENT)
+        if not self.address and self.nbytes:
+            raise WorkspaceError(f"workspace is null, so its size is {self.nbytes} bytes and must be 0")
+        if self.nbytes < wanted:
+            raise WorkspaceError(f"workspace is too small: it has {self.nbytes} bytes and must have {wanted}, {remedy}")

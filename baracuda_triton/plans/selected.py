@@ -6,15 +6,13 @@ from typing import Any, ClassVar, Self
 
 import torch
 
-from ..planning import Plan, PlanCache, plan_for
+from ..errors import InvalidProblemError
+from ..planner import Plan, PlanCache, plan_for
 from ..problem import Device, Problem, device_for
-from ..vocabulary.errors import InvalidProblemError
-from ..vocabulary.kinds import ArchSku
-from ..vocabulary.preference import PlanPreference, PrecisionGuarantee
-from ..vocabulary.sku import FamilyKind, KernelSku
+from ..types import ArchSku, FamilyKind, KernelSku, PlanPreference, PrecisionGuarantee
+from .arguments import whole
 from .descriptor import GemmDescriptor
-from .pointers import whole
-from .workspace import Scratch
+from .placement import Scratch
 
 _selected: PlanCache[Any] = PlanCache()
 

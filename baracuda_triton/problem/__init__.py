@@ -1,20 +1,6 @@
-"""A product, described without its data: the one thing that every door hands to the planner."""
+"""A product, described without its data: the one thing that every API hands to the planner."""
 
-from .arithmetic import ARITHMETIC, PRECISIONS, Arithmetic, arithmetic_for
-from .description import ALIGNMENT, GROUPED_SIZE, Grouping, Operand, Problem
+from .description import GROUPED_SIZE, SIZE_LIMIT, Grouping, Problem, make_problem
 from .device import HOST, Device, device_for
-
-__all__ = [
-    "ALIGNMENT",
-    "ARITHMETIC",
-    "GROUPED_SIZE",
-    "HOST",
-    "PRECISIONS",
-    "Arithmetic",
-    "Device",
-    "Grouping",
-    "Operand",
-    "Problem",
-    "arithmetic_for",
-    "device_for",
-]
+from .formats import ARITHMETIC, PRECISIONS, SCALE_BLOCKS, Format, arithmetic_for
+from .operands import ALIGNMENT, DECLARED, Layout, Operands, ceil_div, round_up

@@ -1,92 +1,80 @@
-"""The description of one product: types, sizes, strides, alignment, epilogue and device."""
+"""A product without its data, and the one constructor that checks it and gives it its canonical form."""
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import torch
 
-from ..vocabulary.kinds import ActivationKind, ElementKind, Kind, MathPrecision
-from .arithmetic import Arithmetic, arithmetic_for
+from ..errors import InvalidProblemError, NotSupportedError
+from ..types import ActivationKind, ElementKind, Kind, MathPrecision
 from .device import Device
+from .formats import Arithmetic, Format, arithmetic_for, check_formats
+from .operands import ALIGNMENT, DECLARED, TERMS, Layout, Operands, ceil_div, round_up
 
-ALIGNMENT = 16  # bytes in the widest load, and the unit of TMA
-
-
-class Operand(NamedTuple):
-    """Where an operand's elements lie. Strides count stored elements, and a stride of 0 repeats.
-
-    Element (i, j) of batch (o, b) is at `o * outer_stride + b * batch_stride + i * row_stride + j * col_stride`.
-    Vectors are matrices too: a bias by column has `row_stride == 0`, and per-row scales have `col_stride == 0`.
-    4-bit and 1-bit operands are packed along K, and their stride along K counts bytes.
-    """
-
-    dtype: torch.dtype
-    row_stride: int
-    col_stride: int
-    batch_stride: int = 0
-    outer_stride: int = 0
-    aligned: bool = True  # whether its address is a multiple of ALIGNMENT
+SIZE_LIMIT = 2**31
 
 
 class Grouping(Kind):
-    """How `batch` groups divide the work. The sizes of the groups are read on the device."""
+    """How `batch` groups divide the work. The sizes of the groups are read on the device, from `offs`."""
 
     NONE = "none"  # equal batches
-    # `groups` is contiguous int32 cumulative ends along one dimension, whose size in the problem is the total.
+    # `offs` is contiguous int32 cumulative ends along one dimension, whose size in the problem is the total.
     # Every operand is indexed by that total dimension, and by the group through its `batch_stride`.
     ROWS = "rows"  # D's rows past the last end are beta * C, or zero
     COLUMNS = "columns"  # and here its columns
     DEPTH = "depth"  # one D for each group
-    # `groups` is int32 (m, n, k) triples. The addresses of A, B, C and D are those of int64 arrays of addresses, with
-    # int64 arrays `lda` to `ldd` in place of the stride that is not 1. `aligned` then covers the addresses, the
-    # leading dimensions and the lengths of the contiguous dimension. Bias and scales use their `batch_stride`.
+    # `offs` is int32 (m, n, k) triples, and each group's matrices lie apart: see `pointer_arrays`.
     # The problem's m is the groups' total, and n and k are typical: all three only guide the choice of tile.
-    TABLE = "table"
+    POINTER_ARRAY = "table"
 
 
 # The size of a `Problem` that is the total over its groups.
-GROUPED_SIZE = {Grouping.ROWS: "m", Grouping.COLUMNS: "n", Grouping.DEPTH: "k", Grouping.TABLE: "m"}
+GROUPED_SIZE = {Grouping.ROWS: "m", Grouping.COLUMNS: "n", Grouping.DEPTH: "k", Grouping.POINTER_ARRAY: "m"}
 
 
 class Problem(NamedTuple):
     """D = activation(alpha * scale_a * scale_b * (A @ B) + beta * C + bias), for `outer * batch` batches.
 
     m, n, batch and outer are at least 1, and k at least 0. Sizes count values, packed or not.
+    Each operand's `Layout`, or None, is an attribute too. Build one with `make_problem`.
     """
 
     device: Device
-    a_kind: ElementKind
-    b_kind: ElementKind
+    a_format: Format
+    b_format: Format
     m: int
     n: int
     k: int
-    a: Operand
-    b: Operand
-    d: Operand
-    c: Operand | None = None  # None when beta is 0; may be D itself
-    bias: Operand | None = None
-    scale_a: Operand | None = None
-    scale_b: Operand | None = None
-    preactivation: Operand | None = None  # a second, N-wide result: what the activation was given
-    activation: ActivationKind | None = None
-    gated: bool = False  # the n columns are [gate | up], and D is n / 2 wide
-    batch: int = 1
-    outer: int = 1
-    grouping: Grouping = Grouping.NONE
-    scale_group: int = 0  # values of K under one row of scale_b (4-bit weights), or 0
-    split_f32: bool = False  # F32_STRICT operands may be multiplied as bf16 parts
-    exact: bool = False  # the epilogue stays in integers: see `with_scalars`
+    batch: int
+    outer: int
+    layouts: Operands[Layout]
+    activation: ActivationKind | None
+    gated: bool  # the n columns are [gate | up], and D is n / 2 wide
+    grouping: Grouping
+    split_f32: bool  # F32_STRICT operands may be multiplied as bf16 parts
+    exact: bool  # an int32 result whose epilogue stays in integers
 
-    def with_scalars(self, alpha: float, beta: float) -> "Problem":
-        """The problem, told whether these factors leave an int32 result nothing to round."""
-        whole = all(x is None or not x.dtype.is_floating_point for x in (self.c, self.bias))
-        unscaled = alpha == 1 and (beta == 1 or not self.c) and not (self.scale_a or self.scale_b)
-        smooth = self.activation not in (None, ActivationKind.RELU)
-        return self._replace(exact=self.d.dtype == torch.int32 and whole and unscaled and not smooth)
+    def __getattr__(self, name: str) -> Any:
+        if name not in DECLARED:
+            raise AttributeError(name)
+        return getattr(self.layouts, name)
+
+    def replace(self, **changes: Any) -> "Problem":
+        """The problem with other fields, layouts, alpha or beta, through the constructor."""
+        fields = self._asdict()
+        fields |= fields.pop("layouts").present() | {"alpha": 1 if fields.pop("exact") else math.nan}
+        return make_problem(**fields | changes)
+
+    def shape_of(self, name: str) -> tuple[int, int]:
+        return stored_shape(name, self.a_format, self.b_format, self.m, self.n, self.k, self.gated)
 
     @property
-    def bare(self) -> bool:
-        """Whether it is an integer sum with no epilogue."""
-        return self.exact and not (self.c or self.bias or self.activation or self.gated)
+    def a_kind(self) -> ElementKind:
+        return self.a_format.element
+
+    @property
+    def b_kind(self) -> ElementKind:
+        return self.b_format.element
 
     @property
     def arithmetic(self) -> Arithmetic:
@@ -95,7 +83,12 @@ class Problem(NamedTuple):
 
     @property
     def weight_only(self) -> bool:
-        return self.a.dtype.itemsize > self.b.dtype.itemsize
+        return self.layouts.a.dtype.itemsize > self.layouts.b.dtype.itemsize
+
+    @property
+    def bare(self) -> bool:
+        """Whether it is an integer sum with no epilogue."""
+        return self.exact and not (self.c or self.bias or self.activation or self.gated)
 
     @property
     def width(self) -> int:
@@ -110,3 +103,88 @@ class Problem(NamedTuple):
     def flops(self) -> int:
         batches = self.outer * self.batch if self.grouping is Grouping.NONE else 1
         return 2 * batches * self.m * self.n * self.k
+
+
+def make_problem(
+    device: Device,
+    a_format: Format,
+    b_format: Format,
+    m: int,
+    n: int,
+    k: int,
+    *,
+    batch: int = 1,
+    outer: int = 1,
+    activation: ActivationKind | None = None,
+    gated: bool = False,
+    grouping: Grouping = Grouping.NONE,
+    split_f32: bool = False,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    **given: Layout | None,
+) -> Problem:
+    """`given` holds the operands by name. Raises unless a plan can be made; allocates and compiles nothing."""
+    layouts = {name: x for name, x in given.items() if x and (name != "c" or beta != 0)}
+    for name, layout in layouts.items() if grouping is not Grouping.POINTER_ARRAY else ():
+        layouts[name] = _canonical(name, layout, *stored_shape(name, a_format, b_format, m, n, k, gated), batch, outer)
+    a_format, b_format = (
+        side._replace(scale_dtype=layouts[scale].dtype) if scale in layouts else side
+        for side, scale in ((a_format, "scale_a"), (b_format, "scale_b"))
+    )
+    whole = all(DECLARED[x].role == "addend" and not layouts[x].dtype.is_floating_point for x in layouts if x in TERMS)
+    unscaled = alpha == 1 and (beta == 1 or "c" not in layouts) and activation in (None, ActivationKind.RELU)
+    exact = layouts["d"].dtype == torch.int32 and whole and unscaled
+    rest = activation, bool(gated), grouping, bool(split_f32) and a_format.element is ElementKind.F32_STRICT, exact
+    problem = Problem(device, a_format, b_format, m, n, k, batch, outer, Operands(**layouts), *rest)
+    _check(problem)
+    return problem
+
+
+def stored_shape(name: str, a: Format, b: Format, m: int, n: int, k: int, gated: bool = False) -> tuple[int, int]:
+    """An operand's rows and columns, in stored elements."""
+    packing = (a if name == "a" else b).element.packing
+    sizes = {"m": m, "n": n, "k": ceil_div(k, packing), "w": n // 2 if gated else n, "s": b.scale_rows(k), "1": 1}
+    rows, columns = DECLARED[name].axes
+    return sizes[rows], sizes[columns]
+
+
+def _canonical(name: str, layout: Layout, rows: int, columns: int, batch: int, outer: int) -> Layout:
+    """The stride along a dimension of one element is never used, so it takes the value that loads fastest."""
+    if name == "b":  # like A, it prefers K contiguous
+        return _canonical("a", layout.transposed, columns, rows, batch, outer).transposed
+    dtype, row_stride, col_stride, batch_stride, outer_stride, aligned = layout
+    vector, declared = ALIGNMENT // dtype.itemsize, DECLARED[name]
+    if declared.role == "addend":
+        rows = max(rows, 2) if row_stride and not declared.is_matrix else rows  # a bias may vary by row
+    broadcasts = declared.role == "addend" and not ((row_stride or rows == 1) and (col_stride or columns == 1))
+    if broadcasts or not declared.is_matrix:
+        row_stride, col_stride = row_stride if rows > 1 else 0, col_stride if columns > 1 else 0
+    else:
+        if columns <= 1:
+            col_stride = round_up(rows, vector) if row_stride == 1 and rows > 1 else 1
+        if rows == 1:
+            row_stride = round_up(columns or 1, vector) if col_stride == 1 else 1
+    return Layout(
+        dtype, row_stride, col_stride, batch_stride if batch > 1 else 0, outer_stride if outer > 1 else 0, aligned
+    )
+
+
+def _check(problem: Problem) -> None:
+    if problem.gated and problem.n % 2:
+        raise InvalidProblemError(f"a gated product needs an even n, as [gate | up]; n is {problem.n}")
+    if problem.gated and problem.grouping is Grouping.COLUMNS:
+        raise NotSupportedError("gating is not supported where the groups split N; split M or K instead")
+    if problem.a_kind is ElementKind.BIN and not problem.bare:
+        raise NotSupportedError("an epilogue on a 1-bit product is not supported: its result is a bare int32 count")
+    check_formats(problem.a_format, problem.b_format, problem.d.dtype)
+    if problem.b_kind.packing > 1 and problem.grouping in (Grouping.DEPTH, Grouping.POINTER_ARRAY):
+        raise NotSupportedError("packed operands are not supported in groups that differ in K; split M or N instead")
+    if (device := problem.device).capability < 80:
+        raise NotSupportedError(f"{device.name} (sm_{device.capability}) is not supported: sm_80 is the oldest")
+    check_sizes(problem.m, problem.n, problem.k, problem.outer * problem.batch)
+
+
+def check_sizes(m: int, n: int, k: int, batches: int = 1) -> None:
+    for name, size in {"m": m, "n": n, "k": k, "the batch count": batches}.items():
+        if size >= SIZE_LIMIT:
+            raise NotSupportedError(f"{name} = {size} is not supported: sizes must be below 2^31")

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..vocabulary.errors import NotSupportedError
-from ..vocabulary.kinds import ArchSku, BackendKind
+from ..errors import NotSupportedError
+from ..types import ArchSku, BackendKind
 
 
 class Device(NamedTuple):
@@ -28,6 +28,10 @@ class Device(NamedTuple):
         if self.capability < 90 or self.arch is ArchSku.SM90A:
             return self.capability
         return 80 if _sm80_only() else 89  # the newest whose instructions every later GPU has
+
+    @property
+    def has_pdl(self) -> bool:
+        return self.arch is ArchSku.SM90A
 
     @property
     def has_fp8(self) -> bool:

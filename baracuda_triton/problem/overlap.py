@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..vocabulary.errors import InvalidProblemError
+from ..errors import InvalidProblemError
 
 _MAX_WORK = 100_000  # steps of NumPy's search, which is exponential at worst; ordinary slices take a handful
 
@@ -96,11 +96,11 @@ def _phantom(address: int, itemsize: int, shape: tuple[int, ...], strides: tuple
     return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
-def check_memory(tensor: torch.Tensor) -> None:
-    """A view keeps its address when its storage is freed or shrunk, as FSDP does."""
-    held, needed = tensor.untyped_storage().nbytes(), Window.of(tensor).nbytes
-    if needed and held < tensor.storage_offset() * tensor.itemsize + needed:
-        raise InvalidProblemError(
-            f"a tensor of shape {tuple(tensor.shape)} has elements but no memory for them: "
-            f"its storage has {held} bytes, and may have been freed"
-        )
+def has_memory(tensor: torch.Tensor) -> bool:
+    """A view at an offset keeps an address that is not null when its storage is freed, as FSDP frees it."""
+    return tensor.untyped_storage().nbytes() > tensor.storage_offset() * tensor.itemsize or not tensor.numel()
+
+
+def check_memory(x: object) -> None:
+    if type(x) in (torch.Tensor, torch.nn.Parameter) and torch._C._has_storage(x) and not has_memory(x):  # type: ignore[arg-type]
+        raise InvalidProblemError("an operand has elements but no memory; its storage may have been freed")

@@ -1,18 +1,30 @@
-"""The product itself. float64 holds every integer sum exactly: they stay below 255^2 * 2^31."""
+"""The product itself, rounded to a narrower type in one step: `Tensor.to` goes through float32, and so rounds twice.
 
+float64 holds every integer sum exactly: they stay below 255^2 * 2^31.
+"""
+
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn import functional
 
+from ..errors import InvalidProblemError
 from ..packing import Packed
-from ..vocabulary.errors import InvalidProblemError
-from ..vocabulary.kinds import ActivationKind, ElementKind
-from .activations import ACTIVATIONS
-from .rounding import round_to_tf32, store
+from ..types import ActivationKind, ElementKind
 from .terms import Terms, read_terms
 
+ACTIVATIONS: dict[ActivationKind, Callable[[torch.Tensor], torch.Tensor]] = {
+    ActivationKind.RELU: functional.relu,
+    ActivationKind.GELU: functional.gelu,
+    ActivationKind.GELU_TANH: functools.partial(functional.gelu, approximate="tanh"),
+    ActivationKind.SILU: functional.silu,
+}
 _FAR_LEFT = -1e30
+TF32_EPS = 2.0**-10
+_EXPONENT_BITS = 0x7FF << 52
 
 
 def gemm(
@@ -42,14 +54,14 @@ def gemm(
     return result if out is None else out.copy_(result)
 
 
-def multiplicands(terms: Terms) -> tuple[torch.Tensor, torch.Tensor]:
+def rounded_operands(terms: Terms) -> tuple[torch.Tensor, torch.Tensor]:
     if terms.kinds[0] is ElementKind.F32:
         return round_to_tf32(terms.a), round_to_tf32(terms.b)
     return terms.a, terms.b
 
 
 def inner_products(terms: Terms) -> torch.Tensor:
-    a, b = multiplicands(terms)
+    a, b = rounded_operands(terms)
     total = terms.initial + (a @ (1 - b) + (1 - a) @ b if terms.inner_product == "xor_popcount" else a @ b)
     if terms.arithmetic.accumulator != torch.int32:
         return total
@@ -69,4 +81,32 @@ def halves(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 def activate(kind: ActivationKind | None, x: torch.Tensor) -> torch.Tensor:
     """The activation; at -inf its limit, where torch's formulas multiply infinity by 0."""
-    return x if kind is None else ACTIVATIONS[kind].forward(x.clamp(min=_FAR_LEFT))
+    return x if kind is None else ACTIVATIONS[kind](x.clamp(min=_FAR_LEFT))
+
+
+def spacing(x: torch.Tensor, dtype: torch.dtype, eps: float | None = None) -> torch.Tensor:
+    """One unit in the last place of `dtype` at each `x`; `eps` stands in for the type's own precision."""
+    info = torch.finfo(dtype)
+    power = (x.view(torch.int64) & _EXPONENT_BITS).view(torch.float64)
+    return power.clamp(info.tiny, 2.0**1023) * (eps or info.eps)
+
+
+def round_to_tf32(x: torch.Tensor) -> torch.Tensor:
+    """The nearest tf32 values, still in float64."""
+    return _nearest(x, spacing(x, torch.float32, TF32_EPS)).float().double()
+
+
+def store(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Round to nearest even. Integers and fp8 saturate; NaN becomes the integer 0."""
+    if dtype == torch.float64:
+        return x
+    if not dtype.is_floating_point:
+        limits = torch.iinfo(dtype)
+        return x.nan_to_num(0.0).round().clamp(limits.min, limits.max).to(dtype)
+    if dtype.itemsize == 1:
+        x = x.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max)
+    return _nearest(x, spacing(x, dtype)).to(dtype)
+
+
+def _nearest(x: torch.Tensor, step: torch.Tensor) -> torch.Tensor:
+    return (x / step).round() * step

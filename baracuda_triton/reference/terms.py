@@ -5,11 +5,11 @@ from typing import Literal
 
 import torch
 
+from ..errors import InvalidProblemError, NotSupportedError
 from ..packing import Packed, unpack
-from ..problem.arithmetic import PRECISIONS, Arithmetic, arithmetic_for
-from ..problem.checks import SCALE_GROUPS
-from ..vocabulary.errors import InvalidProblemError, NotSupportedError
-from ..vocabulary.kinds import ActivationKind, ElementKind
+from ..problem import PRECISIONS, SCALE_BLOCKS, arithmetic_for
+from ..problem.formats import Arithmetic
+from ..types import ActivationKind, ElementKind
 
 InnerProduct = Literal["multiply_add", "saturating_multiply_add", "xor_popcount"]
 Scale = torch.Tensor | float | None
@@ -121,10 +121,10 @@ def _kind(operand: torch.Tensor | Packed, precision: str | None) -> ElementKind:
 
 def _along_k(scales: torch.Tensor, k: int) -> torch.Tensor:
     """One row of scales for each value of K."""
-    for group in SCALE_GROUPS:
+    for group in SCALE_BLOCKS:
         if -(-k // group) == scales.shape[-2]:
             return scales.repeat_interleave(group, -2)[..., :k, :]
-    raise InvalidProblemError(f"scale_b has {scales.shape[-2]} rows, which is not K = {k} over any of {SCALE_GROUPS}")
+    raise InvalidProblemError(f"scale_b has {scales.shape[-2]} rows, which is not K = {k} over any of {SCALE_BLOCKS}")
 
 
 def _inner_product(kind: ElementKind, arithmetic: Arithmetic, asked: InnerProduct | None) -> InnerProduct:

@@ -1,4 +1,4 @@
-"""From measured times to a table: fit each tile's rates, then keep the tiles that the cost model needs."""
+"""From measured times to a table: fit each tile's coefficients, then keep the tiles that the cost model needs."""
 
 import collections
 import math
@@ -7,19 +7,20 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ..backends import Config
+from ..backends.lowering import runnable_loop
+from ..planner.cost import Coefficients, Features, features_of, predict, profile_of
 from ..problem import Problem
-from ..selection import Config
-from ..selection.cost import Load, Rates, load_of, price
 
 _RARITY_SURCHARGE = 0.05
 _STEPS = 300
 _NEAR_TIE = 0.02  # the choice is made smooth: an estimate this much higher is picked 1/e times as often
 _CHOICE_WEIGHT = 3  # against the squared errors. Both were set by cross-validation.
 MOST_KERNELS = 12  # that one layer may compile, whatever rows it is given
-# How firmly each rate is held to its prior. Memory costs much the same with any tile, and where it sets the time,
-# a loose fit of it would hide the small differences that matter.
+# How firmly each coefficient is held to its prior. Memory costs much the same with any tile, and where it sets the
+# time, a loose fit of it would hide the small differences that matter.
 _PRIOR_WEIGHT = torch.tensor(
-    [{"megabyte": 1.5, "start": 0.2, "outside": 0.1}.get(name, 0.05) for name in Rates._fields]
+    [{"megabyte": 1.5, "start": 0.2, "outside": 0.1}.get(name, 0.05) for name in Coefficients._fields]
 )
 
 
@@ -30,8 +31,8 @@ class Sample(NamedTuple):
     microseconds: float
 
 
-def fit_rates(samples: list[Sample], priors: dict[Config, Rates]) -> dict[Config, Rates]:
-    """Rates that predict the times and, above all, that pick the fastest config of each problem."""
+def fit_coefficients(samples: list[Sample], priors: dict[Config, Coefficients]) -> dict[Config, Coefficients]:
+    """Coefficients that predict the times and, above all, that pick the fastest config of each problem."""
     loss = _Loss(samples, list(priors))
     start = torch.tensor(list(priors.values())).log()
     with torch.enable_grad():
@@ -45,21 +46,25 @@ def fit_rates(samples: list[Sample], priors: dict[Config, Rates]) -> dict[Config
             schedule.step()
     measured = {sample.tile for sample in samples}
     fitted = zip(priors, (start + moved).exp().tolist(), strict=True)
-    return {tile: Rates(*(float(f"{rate:.3g}") for rate in rates)) for tile, rates in fitted if tile in measured}
+    return {
+        tile: Coefficients(*(float(f"{value:.3g}") for value in coefficients))
+        for tile, coefficients in fitted
+        if tile in measured
+    }
 
 
 class _Loss:
     """The squared error of the log times, and the time lost by choosing configs by their estimates."""
 
     def __init__(self, samples: list[Sample], tiles: list[Config]) -> None:
-        self._problems, times, loads = map(torch.from_numpy, _columns(samples))
+        self._problems, times, features = map(torch.from_numpy, _columns(samples))
         self._tiles = torch.tensor([tiles.index(sample.tile) for sample in samples])
-        self._load, self._times = Load(*loads.float().T.contiguous()), times.log().float()
+        self._work, self._times = Features(*features.float().T.contiguous()), times.log().float()
         self._lost = self._times - self._each_problem(self._times, "amin")
         self._weights = (1.2 / self._lost.exp()).clamp(max=1) ** 4  # the contenders count most
 
-    def __call__(self, rates: torch.Tensor) -> torch.Tensor:
-        estimates = price(self._load, Rates(*rates.T[:, self._tiles])).log()
+    def __call__(self, coefficients: torch.Tensor) -> torch.Tensor:
+        estimates = predict(self._work, Coefficients(*coefficients.T[:, self._tiles])).log()
         errors = self._times - estimates
         # An error that all of a problem's configs share changes no choice, so it counts as that of one sample.
         total = self._each_problem(self._weights, "sum")
@@ -75,17 +80,17 @@ class _Loss:
 
 
 def choose_tiles(
-    samples: list[Sample], rates: dict[Config, Rates], required: list[Config], sweep: list[Sample]
-) -> dict[Config, Rates]:
-    """The tiles that the model picks for some sample, at the rates that the table will hold.
+    samples: list[Sample], coefficients: dict[Config, Coefficients], required: list[Config], sweep: list[Sample]
+) -> dict[Config, Coefficients]:
+    """The tiles that the model picks for some sample, at the coefficients that the table will hold.
 
-    A tile that is seldom picked gets a surcharge, so that near ties go to few tiles, whose rates are best known.
+    A tile that is seldom picked gets a surcharge, so that near ties go to few tiles, whose coefficients are best known.
     While the problems of `sweep` need too many kernels, the tile that saves them least gets more.
     """
-    measured, swept = _Choices(samples, rates), _Choices(sweep, rates)
-    factors = dict.fromkeys(rates, 1.0)
+    measured, swept = _Choices(samples, coefficients), _Choices(sweep, coefficients)
+    factors = dict.fromkeys(coefficients, 1.0)
     picks = collections.Counter(sample.tile for sample in measured.under(factors))
-    factors = {tile: 1 + _RARITY_SURCHARGE / (1 + picks[tile] / 4) for tile in rates}
+    factors = {tile: 1 + _RARITY_SURCHARGE / (1 + picks[tile] / 4) for tile in coefficients}
     while True:
         kernels = {(sample.tile, sample.config.split > 1) for sample in swept.under(factors)}
         if len(kernels) + any(split for _, split in kernels) <= MOST_KERNELS:
@@ -94,27 +99,27 @@ def choose_tiles(
         spare = min(without, key=lambda tile: swept.log_time(without[tile]) + measured.log_time(without[tile]))
         factors[spare] *= 1.02
     kept = {sample.tile for sample in measured.under(factors) + swept.under(factors)} | set(required)
-    return {tile: _scaled(rates[tile], factors[tile]) for tile in rates if tile in kept}
+    return {tile: _scaled(coefficients[tile], factors[tile]) for tile in coefficients if tile in kept}
 
 
-def _scaled(rates: Rates, factor: float) -> Rates:
-    times = Rates(*(float(f"{rate * factor:.4g}") for rate in rates))
-    return times._replace(**{name: getattr(rates, name) for name in ("cold", "hiding", "outside", "misfit")})
+def _scaled(coefficients: Coefficients, factor: float) -> Coefficients:
+    times = Coefficients(*(float(f"{value * factor:.4g}") for value in coefficients))
+    return times._replace(**{name: getattr(coefficients, name) for name in ("cold", "hiding", "outside", "misfit")})
 
 
 class _Choices:
-    """What the model would pick for each problem, with each tile's rates raised by a factor."""
+    """What the model would pick for each problem, with each tile's coefficients raised by a factor."""
 
-    def __init__(self, samples: list[Sample], rates: dict[Config, Rates]) -> None:
-        self._samples = [sample for sample in samples if sample.tile in rates]
-        self._tiles = np.array([list(rates).index(sample.tile) for sample in self._samples], dtype=int)
-        self._problems, self._times, loads = _columns(self._samples)
-        each = Rates(*np.array(list(rates.values()))[self._tiles].T)
-        load = Load(*loads.reshape(-1, len(Load._fields)).T)
-        self._fixed, self._priced = load.extra_us, price(load, each) - load.extra_us
+    def __init__(self, samples: list[Sample], coefficients: dict[Config, Coefficients]) -> None:
+        self._samples = [sample for sample in samples if sample.tile in coefficients]
+        self._tiles = np.array([list(coefficients).index(sample.tile) for sample in self._samples], dtype=int)
+        self._problems, self._times, features = _columns(self._samples)
+        each = Coefficients(*np.array(list(coefficients.values()))[self._tiles].T)
+        work = Features(*features.reshape(-1, len(Features._fields)).T)
+        self._fixed, self._fitted = work.extra_us, predict(work, each) - work.extra_us
 
     def _picked(self, factors: dict[Config, float]) -> np.ndarray:
-        estimates = self._fixed + self._priced * np.array(list(factors.values()))[self._tiles]
+        estimates = self._fixed + self._fitted * np.array(list(factors.values()))[self._tiles]
         order = np.lexsort((estimates, self._problems))
         return order[np.unique(self._problems[order], return_index=True)[1]]
 
@@ -128,5 +133,9 @@ class _Choices:
 def _columns(samples: list[Sample]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     numbers: dict[Problem, int] = {}
     problems = [numbers.setdefault(sample.problem, len(numbers)) for sample in samples]
-    loads = [load_of(sample.problem, sample.config) for sample in samples]
-    return np.array(problems), np.array([sample.microseconds for sample in samples]), np.array(loads, dtype=float)
+    features = [_features(sample) for sample in samples]
+    return np.array(problems), np.array([sample.microseconds for sample in samples]), np.array(features, dtype=float)
+
+
+def _features(sample: Sample) -> Features:
+    return features_of(sample.problem, profile_of(runnable_loop(sample.problem, sample.config)), sample.config.split)

@@ -7,12 +7,12 @@ from collections.abc import Iterable
 
 import torch
 
-from ..planning import Plan, compile_plans, plan_with
+from ..backends import Config
+from ..errors import InternalError
+from ..planner import Plan, compile_plans, plan_with
+from ..planner.user_tables import table_key
 from ..problem import Problem
-from ..selection import Config
-from ..selection.user_tables import table_key
 from ..verification import Workload
-from ..vocabulary.errors import InternalError
 from .timing import Timing, input_sets, time_interleaved
 
 

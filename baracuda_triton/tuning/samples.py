@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from ..problem import Device, Grouping, Problem
-from ..verification import dense_problem
-from ..vocabulary.kinds import ElementKind as Kind
+from ..problem.dense import dense_problem
+from ..types import ElementKind as Kind
 
 _MOST_ELEMENTS = 150_000_000
 

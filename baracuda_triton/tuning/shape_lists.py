@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ..vocabulary.errors import BaracudaError, InvalidProblemError
+from ..errors import BaracudaError, InvalidProblemError
 from .shapes import CHOICES, OPTIONS, SMALLEST, Shape
 
 _MOST_BYTES = 16 << 20

@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 
+from ..errors import InvalidProblemError
+from ..planner.user_tables import layout_of
 from ..problem import HOST, PRECISIONS, Device, Grouping, Problem, device_for
-from ..problem.checks import check_supported
-from ..selection.user_tables import layout_of
-from ..verification import dense_problem
-from ..vocabulary.errors import InvalidProblemError
-from ..vocabulary.kinds import ActivationKind, ElementKind
+from ..problem.dense import dense_problem
+from ..types import ActivationKind, ElementKind
 
 TypeName = str | torch.dtype | ElementKind
 
@@ -85,7 +84,6 @@ class Shape:
         if self.precision and self.dtype != "f32":
             raise InvalidProblemError(f"precision = {self.precision} is for dtype f32, not for {self.dtype}")
         problem = self.problem(HOST)
-        check_supported(problem)
         if _needs_result_type(problem) and not self.out_dtype:
             raise InvalidProblemError("an integer product with an epilogue must name its out_dtype")
 
@@ -132,7 +130,7 @@ class Shape:
             groups=count if grouped else 0,
             grouping=str(problem.grouping) if grouped else "rows",
             scales=bool(problem.scale_a or problem.scale_b),
-            scale_group=problem.scale_group,
+            scale_group=problem.b_format.scale_block,
             c=problem.c is not None,
             bias=problem.bias is not None,
             bias_dtype=None if bias == _usual_bias(problem.a_kind) else _TYPE_NAMES.get(bias),

@@ -1,28 +1,56 @@
-"""The tuner: try the cost model's best few configurations of each problem, and keep those that clearly win."""
+"""The tuner: try the cost model's best few configurations of each problem, keep those that clearly win, and report."""
 
+import dataclasses
 import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
-from ..planning import forget_plans, plan_with
+from ..backends import Config, can_run
+from ..errors import InvalidProblemError, NotSupportedError
+from ..planner import forget_plans, plan_with, ranked_configs
+from ..planner.user_tables import Table, open_for_saving, save_entry, table_key, table_path, use_table
 from ..problem import Device, Problem
-from ..problem.checks import check_supported
-from ..selection import Config, can_run, ranked_configs
-from ..selection.user_tables import Table, table_key, table_path, use_table
-from ..vocabulary.errors import InvalidProblemError, NotSupportedError
 from .measure import compile_what_compiles, measure
-from .report import Outcome, TuningReport
-from .saving import open_for_saving, save_entry
-from .sources import Shapes, problems_in
+from .recording import Shapes, problems_in
 from .timing import Timing
 
 CANDIDATES = 12
 
 _SMALLEST_GAIN = 0.02  # rounds can agree closely and still drift this much between one timing and the next
 _PLANS_A_CORE = 4  # compiled at one go: enough to keep the cores busy, and few enough to respect a budget
+
+
+class Outcome(NamedTuple):
+    """One problem. A time is None where there was nothing right to time, or no chance to."""
+
+    problem: Problem
+    verdict: str
+    before_us: float | None = None
+    after_us: float | None = None
+    winner: Config | None = None  # None: the untuned choice stays
+    failed: bool = False
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class TuningReport:
+    outcomes: tuple[Outcome, ...]
+    tables: tuple[Path, ...]  # the files that hold the winners
+
+    def __repr__(self) -> str:
+        from tabulate import tabulate  # it takes a while to import, and products never need it
+
+        rows = [
+            (table_key(problem), before, after, before / after if before and after else None, verdict)
+            for problem, verdict, before, after, *_ in self.outcomes
+        ]
+        table = tabulate(rows, ["problem", "before, us", "after, us", "speed-up", "choice"], floatfmt=".2f")
+        winners = sum(outcome.winner is not None for outcome in self.outcomes)
+        where = f", saved in {' and '.join(map(str, self.tables))}" if winners else ""
+        return f"{table}\n\nImproved {winners} of {len(rows)}{where}"
 
 
 def tune(
@@ -74,7 +102,6 @@ def _one_for_each_entry(problems: list[Problem]) -> list[Problem]:
     first: dict[tuple[str, str], Problem] = {}
     for problem in problems:
         require_gpu(problem.device)
-        check_supported(problem)
         first.setdefault((problem.device.name, table_key(problem)), problem)
     return list(first.values())
 

@@ -1,7 +1,4 @@
-"""Problems and random data on which to run a plan, and to check it against the reference."""
+"""Random data on which to run a plan, and to check it against the reference."""
 
-from .groups import uneven_sizes
-from .problems import dense_problem
+from .data import uneven_sizes
 from .workload import Workload
-
-__all__ = ["Workload", "dense_problem", "uneven_sizes"]

@@ -5,19 +5,15 @@ from typing import Any
 
 import torch
 
-from ..launch import current_stream
 from ..packing import Packed
-from ..planning import Plan
-from ..problem import ALIGNMENT, Grouping, Operand, Problem
+from ..planner import Plan
+from ..problem import ALIGNMENT, Grouping, Layout, Problem
+from ..problem.operands import IN_POINTER_ARRAYS, INPUTS, OUTPUTS
+from ..problem.pointer_arrays import Matrices, upload_arrays
 from ..reference import Expectation, expect
-from ..vocabulary.kinds import ElementKind
-from .buffers import Buffer
-from .groups import GroupSizes, Part, group_table, parts_of
-from .values import Values
-
-_INPUTS = ("a", "b", "c", "bias", "scale_a", "scale_b")
-_OUTPUTS = ("d", "preactivation")
-_TABLED = ("a", "b", "c", "d")
+from ..runtime.launch import current_stream, in_slot_order
+from ..types import ElementKind
+from .data import Buffer, GroupSizes, Part, Values, group_ends, parts_of
 
 
 class Workload:
@@ -41,20 +37,19 @@ class Workload:
         self.problem, self.in_place, self._margin = problem, in_place, margin
         self._device = problem.device.torch_device
         self.parts = parts_of(problem, sizes)
-        self.buffers = {name: self._allocate(name) for name in _INPUTS + _OUTPUTS if getattr(problem, name)}
+        self.buffers = {name: self._allocate(name) for name in problem.layouts.present()}
         values = Values(problem, seed)
         self.alpha, self.beta = values.alpha, values.beta
         self.nbytes = 0  # that a run reads or writes
         for name, buffer in self.buffers.items():
             windows = [self.window(name, part) for part in self.parts]
             self.nbytes += min(buffer.view.nbytes, sum(window.nbytes for window in windows))
-            for window in windows if name in _INPUTS else ():
+            for window in windows if name in INPUTS else ():
                 window.copy_(values.draw(name, window))
-        self.tables = self._tables()
-        self._addresses = {name: buffer.address for name, buffer in self.buffers.items()}
-        self._addresses |= {name: table.data_ptr() for name, table in self.tables.items()}
+        self.groups, addresses = self._groups()
+        self.addresses = {name: buffer.address for name, buffer in self.buffers.items()} | addresses
         if in_place:
-            self._addresses["c"] = self._addresses["d"]
+            self.addresses["c"] = self.addresses["d"]
         self._workspaces = [torch.empty(0, dtype=torch.uint8, device=self._device)]
 
     def run(self, plan: Plan) -> None:
@@ -75,8 +70,8 @@ class Workload:
     def run_guarded(self, plan: Plan) -> None:
         """Run from poisoned results and workspace, and raise an `AssertionError` if anything around them changes."""
         # A floating-point type makes the poison NaN.
-        scratch = Operand(torch.float8_e5m2, 0, 1)
-        written = {name: self.buffers[name] for name in _OUTPUTS if name in self.buffers}
+        scratch = Layout(torch.float8_e5m2, 0, 1)
+        written = {name: self.buffers[name] for name in OUTPUTS if name in self.buffers}
         written["the workspace"] = Buffer(scratch, (1, 1, 1, plan.workspace_bytes), self._device, self._margin)
         for buffer in written.values():
             buffer.poison()
@@ -88,7 +83,7 @@ class Workload:
 
     @functools.cached_property
     def expectations(self) -> dict[str, Expectation]:
-        return {name: self._expect(name) for name in _OUTPUTS if name in self.buffers}
+        return {name: self._expect(name) for name in OUTPUTS if name in self.buffers}
 
     def window(self, name: str, part: Part, like: torch.Tensor | None = None) -> torch.Tensor:
         """The elements of an operand that `part` uses, as (outer, batch, rows, columns)."""
@@ -97,11 +92,11 @@ class Workload:
     def arguments(self, part: Part) -> dict[str, Any]:
         """`part` as the arguments of `gemm`."""
         problem = self.problem
-        found: dict[str, Any] = {name: self.window(name, part) for name in _INPUTS if name in self.buffers}
+        found: dict[str, Any] = {name: self.window(name, part) for name in INPUTS if name in self.buffers}
         for name, kind, dim in (("a", problem.a_kind, -1), ("b", problem.b_kind, -2)):
             whole = found[name].expand(problem.outer, len(part.batches), *map(len, self._spans(name, part)))
             found[name] = whole if kind.packing == 1 else Packed(whole, kind, dim, len(part.k))
-        if found["a"].shape[-1] == 0 and problem.scale_group:
+        if found["a"].shape[-1] == 0 and problem.b_format.scale_block:
             del found["scale_b"]
         precision = {ElementKind.F32: "tf32", ElementKind.F32_STRICT: "split" if problem.split_f32 else "ieee"}
         return found | {
@@ -114,7 +109,7 @@ class Workload:
         }
 
     def _launch(self, plan: Plan, workspace: int) -> None:
-        plan.run(current_stream(self.problem.device), workspace, self.alpha, self.beta, **self._addresses)
+        plan.run(current_stream(self.problem.device), workspace, self.alpha, self.beta, in_slot_order(self.addresses))
 
     def _spans(self, name: str, part: Part) -> tuple[range, range]:
         """Rows and columns, counted in stored elements."""
@@ -127,32 +122,36 @@ class Workload:
             return part.m, depth(problem.a_kind.packing)
         if name == "b":
             return depth(problem.b_kind.packing), part.n
-        if name == "scale_b" and problem.scale_group:
-            return depth(problem.scale_group), part.n
+        if name == "scale_b" and problem.b_format.scale_block:
+            return depth(problem.b_format.scale_block), part.n
         return part.m, range(len(part.n) // 2) if name == "d" and problem.gated else part.n
 
     def _allocate(self, name: str) -> Buffer:
         problem = self.problem
-        operand: Operand = getattr(problem, name)
+        operand: Layout = getattr(problem, name)
         sizes = [problem.m, problem.n, problem.k]
-        if problem.grouping is Grouping.TABLE:
+        if problem.grouping is Grouping.POINTER_ARRAY:
             sizes = [max(len(getattr(part, axis)) for part in self.parts) for axis in "mnk"]
         rows, columns = map(len, self._spans(name, Part(range(0), *map(range, sizes))))
-        if problem.grouping is Grouping.TABLE and name in _TABLED:
+        if problem.grouping is Grouping.POINTER_ARRAY and name in IN_POINTER_ARRAYS:
             operand = _slots(operand, rows, columns)
         return Buffer(operand, (problem.outer, problem.batch, rows, columns), self._device, self._margin)
 
-    def _tables(self) -> dict[str, torch.Tensor]:
-        problem, device = self.problem, self._device
+    def _groups(self) -> tuple[torch.Tensor | None, dict[str, int]]:
+        """What a kernel finds its groups through, and the addresses in it."""
+        problem = self.problem
         if problem.grouping is Grouping.NONE:
-            return {}
-        tables = {"groups": torch.tensor(group_table(problem, self.parts), dtype=torch.int32, device=device)}
-        for name in _TABLED if problem.grouping is Grouping.TABLE else ():
-            if buffer := self.buffers.get(name):
-                _, slot, *strides = buffer.view.stride()
-                tables[name] = buffer.address + torch.arange(problem.batch, device=device) * slot * buffer.view.itemsize
-                tables["ld" + name] = torch.full((problem.batch,), max(strides), device=device)
-        return tables
+            return None, {}
+        if problem.grouping is not Grouping.POINTER_ARRAY:
+            ends = torch.tensor(group_ends(problem, self.parts), dtype=torch.int32, device=self._device)
+            return ends, {"offs": ends.data_ptr()}
+        matrices = {}
+        for name in self.buffers.keys() & IN_POINTER_ARRAYS:
+            view, count = self.buffers[name].view, problem.batch
+            _, slot, *strides = view.stride()
+            starts = [self.buffers[name].address + index * slot * view.itemsize for index in range(count)]
+            matrices[name] = Matrices(view.dtype, strides[1] != 1, starts, [max(strides)] * count, ())
+        return upload_arrays([(len(x.m), len(x.n), len(x.k)) for x in self.parts], matrices, self._device)
 
     def _expect(self, name: str) -> Expectation:
         buffer = self.buffers[name]
@@ -160,9 +159,9 @@ class Workload:
         plain["out_dtype"] = buffer.view.dtype
         if self.problem.grouping is Grouping.NONE:
             return expect(**self.arguments(self.parts[0]) | plain)
-        # Outside every group, offsets give beta * C or zeros, and a table leaves what was there.
+        # Outside every group, offsets give beta * C or zeros, and pointer arrays leave what was there.
         buffer.poison()
-        blank = buffer.view if self.problem.grouping is Grouping.TABLE else torch.zeros_like(buffer.view)
+        blank = buffer.view if self.problem.grouping is Grouping.POINTER_ARRAY else torch.zeros_like(buffer.view)
         whole = Expectation(blank.clone(), blank.clone())
         if self.problem.c and self.problem.grouping in (Grouping.ROWS, Grouping.COLUMNS):
             c = self.buffers["c"].view
@@ -176,8 +175,8 @@ class Workload:
         return whole
 
 
-def _slots(operand: Operand, rows: int, columns: int) -> Operand:
-    """Room for each of a table's matrices, in the operand's order and with its alignment."""
+def _slots(operand: Layout, rows: int, columns: int) -> Layout:
+    """Room for each of a pointer array's matrices, in the operand's order and with its alignment."""
     row_major = operand.col_stride == 1
     lines, line = (rows, columns) if row_major else (columns, rows)
     unit = ALIGNMENT // operand.dtype.itemsize if operand.aligned else 1

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 import os
 import subprocess
 import sys
@@ -73,14 +74,14 @@ def _host_time(name: str, routes: _Routes, target: float, **options: Any) -> Com
     return Comparison(label_of("latency", "host", name, shape, target), shape, contest, clocks=("eager",), rounds=21)
 
 
-def _probe(name: str, shape: Shape, device: str, cache: str) -> float:
-    """Run `bench.first_use` in a new process, with `cache` as its compile cache."""
-    command = [sys.executable, "-m", "bench.first_use", name, device, str(shape.m), str(shape.n), str(shape.k)]
+def _probe(name: str, shape: Shape, device: str, cache: str, module: str = "first_use") -> Any:
+    """Run a module of `bench` in a new process, with `cache` as its compile cache."""
+    command = [sys.executable, "-m", f"bench.{module}", name, device, str(shape.m), str(shape.n), str(shape.k)]
     environment = os.environ | {"TRITON_CACHE_DIR": cache}
     done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(done.stderr[-350:])
-    return float(done.stdout.split()[-1])
+    return json.loads(done.stdout.splitlines()[-1])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,6 +122,25 @@ class KernelCount:
 def _kernel_count(shape: Shape, device: str) -> float:
     with tempfile.TemporaryDirectory() as cache:
         return _probe("kernel_count", shape, device, cache)
+
+
+@dataclasses.dataclass(frozen=True)
+class ChangingShapes:
+    label: Row
+    shape: Shape
+
+    def warm(self, settings: Settings) -> None:
+        """It starts from a cold cache."""
+
+    def measure(self, settings: Settings) -> list[Row]:
+        with tempfile.TemporaryDirectory() as cache:
+            figures = _probe(self.label.family, self.shape, settings.device, cache, "changing_shapes")
+        return [dataclasses.replace(self.label, name=name, value=x, limit=most) for name, (x, most) in figures.items()]
+
+
+def changing_cases() -> list[Case]:
+    shapes = {"bert": Shape(16384, 3072, 768), "training": Shape(8192, 1024, 512)}
+    return [ChangingShapes(label_of("shapes", name, name, shape), shape) for name, shape in shapes.items()]
 
 
 def cases() -> list[Case]:

@@ -4,13 +4,12 @@ import contextlib
 import dataclasses
 import itertools
 
-from baracuda_triton.planning import plan_with
-from baracuda_triton.selection import ranked_configs
+from baracuda_triton.errors import InternalError
+from baracuda_triton.planner import plan_with, ranked_configs
 from baracuda_triton.tuning.measure import measure
 from baracuda_triton.tuning.shapes import Shape
 from baracuda_triton.tuning.tuner import CANDIDATES
 from baracuda_triton.verification import Workload
-from baracuda_triton.vocabulary.errors import InternalError
 
 from ..cases import Case, Settings, describe, label_of
 from ..records import Row

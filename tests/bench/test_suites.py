@@ -6,6 +6,7 @@ import itertools
 import pytest
 import torch
 
+from baracuda_triton.tuning.shapes import Shape
 from baracuda_triton.tuning.timing import Timing
 from bench import comparison
 from bench.cases import describe
@@ -142,3 +143,10 @@ def test_the_eager_clock_divides_by_the_calls(monkeypatch):
     monkeypatch.setattr("bench.clocks.time.perf_counter", lambda: now[0])
     timings = time_eagerly({"quick": [taking(1e-5), taking(3e-5)], "slow": [taking(0.1)]}, torch.device("cpu"), 3)
     assert [timing.median_us for timing in timings.values()] == pytest.approx([20, 1e5])
+
+
+def test_changing_shapes_are_measured_in_new_processes():
+    case = latency.changing_cases()[1]
+    rows = dataclasses.replace(case, shape=Shape(220, 16, 8)).measure(ON_CPU)
+    assert all(row.value > 0 for row in rows if row.name.startswith(("host", "the same")))
+    assert (rows[-1].value, rows[-1].limit) == (0, 0)

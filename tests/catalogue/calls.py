@@ -5,7 +5,7 @@ import inspect
 import torch
 
 from baracuda_triton import ElementKind, LayoutSku, catalogue, reference
-from baracuda_triton.vocabulary.sku import FamilyKind
+from baracuda_triton.types import FamilyKind
 
 SKUS = {str(sku).removesuffix("_sm80"): sku for sku in catalogue.SKUS}
 SENTINEL = 7

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from baracuda_triton import InternalError, Status, catalogue
-from baracuda_triton.planning import Plan, forced, forget_plans
+from baracuda_triton.backends import Config
+from baracuda_triton.planner import Plan, forced, forget_plans
 from baracuda_triton.plans import call as call_module
-from baracuda_triton.selection import Config
 
 from .calls import SENTINEL, ask, dense_call, function, run_and_check
 
@@ -129,7 +129,7 @@ def test_overlap_is_seen_when_only_the_addresses_have_changed(operand, device):
 
 def test_a_workspace_must_be_as_large_as_asked_for_or_null(device):
     split = Config("pointer", 16, 16, 64, 4, 2, split=4)
-    with forced(lambda problem: split):
+    with forced(lambda problem, preference: split):
         call = dense_call(PLAIN, device, 16, 16, 1024)
         size = ask(PLAIN, "workspace_size", call)
         spare = torch.full((size + 64,), 0xFF, dtype=torch.uint8, device=device)

@@ -8,8 +8,8 @@ import pytest
 
 from baracuda_triton import ElementKind, InternalError, catalogue
 from baracuda_triton.cli import main
-from baracuda_triton.cli.check_cases import cases_on
-from baracuda_triton.planning import Plan, forget_plans
+from baracuda_triton.cli.check import cases_on
+from baracuda_triton.planner import Plan, forget_plans
 from baracuda_triton.problem import ARITHMETIC, device_for
 
 RUN = "baracuda_cutlass_gemm_f16_rcr_sm80_run"

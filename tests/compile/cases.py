@@ -3,12 +3,12 @@
 import pytest
 import torch
 
+from baracuda_triton.backends import Config
 from baracuda_triton.problem import Grouping
+from baracuda_triton.problem.dense import dense_problem
 from baracuda_triton.problem.device import KNOWN_GPUS
-from baracuda_triton.selection import Config
-from baracuda_triton.verification import dense_problem
-from baracuda_triton.vocabulary.kinds import ArchSku
-from baracuda_triton.vocabulary.kinds import ElementKind as Kind
+from baracuda_triton.types import ArchSku
+from baracuda_triton.types import ElementKind as Kind
 
 needs_hopper_kernels = pytest.mark.skipif(
     KNOWN_GPUS["sm90"].arch is not ArchSku.SM90A, reason="the process is limited to the sm_80 kernels"
@@ -73,7 +73,7 @@ TMA_CASES = {
     "rows swapped": (THIN, Kind.BF16, {"m": 40, "n": 72, "grouping": Grouping.ROWS, "batch": 4}),
     "columns": (SWAPPED, Kind.BF16, {"grouping": Grouping.COLUMNS, "batch": 3}),
     "depth": (SWAPPED, Kind.BF16, {"grouping": Grouping.DEPTH, "batch": 3, "layout": "crr"}),
-    "table": (PINGPONG, Kind.F16, {"grouping": Grouping.TABLE, "batch": 3, "c": True}),
+    "table": (PINGPONG, Kind.F16, {"grouping": Grouping.POINTER_ARRAY, "batch": 3, "c": True}),
 }
 
 

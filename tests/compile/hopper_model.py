@@ -16,11 +16,12 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 
-from baracuda_triton.kernels import dependent_launch
-from baracuda_triton.kernels.hopper import consumer, main_loop, output, producer, tma_gemm
-from baracuda_triton.launch import compiler
-from baracuda_triton.launch import interpreter as our_interpreter
-from baracuda_triton.launch.arguments import Descriptor
+from baracuda_triton.kernels import pdl
+from baracuda_triton.kernels.tma import kernel, main_loop, producer
+from baracuda_triton.kernels.tma import store as store_module
+from baracuda_triton.runtime import compiler
+from baracuda_triton.runtime import interpreter as our_interpreter
+from baracuda_triton.runtime.launch import Descriptor
 
 changed = threading.Condition()
 role = threading.local()
@@ -198,11 +199,10 @@ def install(monkeypatch):
                 integer(base), base.dtype.element_ty, shape, strides, block
             ),
         },
-        dependent_launch: {"gdc_wait": nothing, "gdc_launch_dependents": nothing},
-        tma_gemm: {"fence_async_shared": nothing},
+        pdl: {"gdc_wait": nothing, "gdc_launch_dependents": nothing},
+        kernel: {"fence_async_shared": nothing, "barrier": nothing},
         producer: {"async_load": load},
-        output: {"async_store": store, "barrier": nothing, "fence_async_shared": nothing},
-        consumer: {"barrier": nothing},
+        store_module: {"async_store": store, "barrier": nothing, "fence_async_shared": nothing},
         main_loop: {
             "warpgroup_mma": multiply,
             "warpgroup_mma_init": lambda sums: sums,

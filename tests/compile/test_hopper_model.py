@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from baracuda_triton.planning import plan_with
+from baracuda_triton.planner import plan_with
 from baracuda_triton.problem.device import KNOWN_GPUS
 from baracuda_triton.verification import Workload
 

@@ -7,16 +7,17 @@ import torch
 import triton
 
 from baracuda_triton import NotSupportedError
-from baracuda_triton.launch.compiler import compile_kernel
-from baracuda_triton.launch.gpu import parameter_sizes
-from baracuda_triton.launch.store import key_of
-from baracuda_triton.planning import plan_for, plan_with
+from baracuda_triton.backends import Config, tma
+from baracuda_triton.backends.lowering import runnable_loop
+from baracuda_triton.planner import plan_for, plan_with
 from baracuda_triton.problem import Device, Grouping
+from baracuda_triton.problem.dense import dense_problem
 from baracuda_triton.problem.device import KNOWN_GPUS
-from baracuda_triton.selection import Config, fit
-from baracuda_triton.verification import dense_problem
-from baracuda_triton.vocabulary.kinds import ElementKind as Kind
-from baracuda_triton.vocabulary.kinds import MathPrecision
+from baracuda_triton.runtime.binaries import key_of
+from baracuda_triton.runtime.compiler import compile_kernel
+from baracuda_triton.runtime.cuda import parameter_sizes
+from baracuda_triton.types import ElementKind as Kind
+from baracuda_triton.types import MathPrecision
 
 from .cases import TMA_CASES, build, needs_hopper_kernels
 
@@ -47,7 +48,7 @@ PRODUCTS = {
     "fp8 weights": (Kind.F16, Kind.FP8_E4M3, {}, MMA + "f16.f16", WGMMA + "f16.f16"),
     "s4 weights": (Kind.BF16, Kind.S4, {"scale_group": 64}, MMA + "bf16.bf16", WGMMA + "bf16.bf16"),
     "long K": (Kind.BF16, Kind.BF16, {"m": 16, "n": 64, "k": 32768}, MMA + "bf16.bf16", r"mma\S*\.bf16\.bf16"),
-    "fp8 table": (Kind.FP8_E4M3, Kind.FP8_E4M3, {"grouping": Grouping.TABLE}, MMA + "f16.f16", r"mma\S*\.e4m3"),
+    "fp8 table": (Kind.FP8_E4M3, Kind.FP8_E4M3, {"grouping": Grouping.POINTER_ARRAY}, MMA + "f16.f16", r"mma\S*\.e4m3"),
     "GEMV": (Kind.F32_STRICT, Kind.F32_STRICT, {"m": 1}, r"fma\.rn\.f32", r"fma\.rn\.f32"),
     **{
         f"groups by {grouping}": (
@@ -70,7 +71,7 @@ def compiled_ptx(plan):
         assert binary.parameter_sizes == parameter_sizes(launch.kernel)
         assert binary.shared_memory <= plan.problem.device.shared_memory
         if launch.kernel.function.name == "tma_gemm" and not plan.problem.split_f32:
-            assert binary.shared_memory <= fit.shared_memory(plan.problem, plan.config)
+            assert binary.shared_memory <= tma.shared_memory(runnable_loop(plan.problem, plan.config))
         texts.append(ptx)
     return "\n".join(texts)
 
@@ -109,7 +110,7 @@ def test_tma_paths(name):
     if problem.arithmetic.math is MathPrecision.F32:
         assert "mma.sync" not in ptx and "wgmma" not in ptx
     else:
-        assert f"wgmma.mma_async.sync.aligned.m64n{fit.part_shape(config)[1]}k" in ptx
+        assert f"wgmma.mma_async.sync.aligned.m64n{config.mma_shape[1]}k" in ptx
 
 
 @needs_hopper_kernels

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from baracuda_triton.functional import calls, launching, tables
-from baracuda_triton.planning import forget_plans
+from baracuda_triton.functional import eager, list_launch
+from baracuda_triton.planner import forget_plans
 
 from .support import Random
 
@@ -29,7 +29,7 @@ def poisoned(monkeypatch):
 
         return allocate
 
-    for module in (calls, launching, tables):
+    for module in (eager, list_launch):
         monkeypatch.setattr(module, "allocator", allocator)
     forget_plans()
     yield

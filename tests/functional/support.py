@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 import baracuda_triton as bt
-from baracuda_triton.planning import recording
+from baracuda_triton.planner import recording
 
 ACTIVATIONS = {
     None: lambda x: x,

@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import baracuda_triton as bt
 from baracuda_triton import NotSupportedError
-from baracuda_triton.planning import plan_for, recording
+from baracuda_triton.planner import plan_for, recording
 
 from .support import ACTIVATIONS, assert_near, assert_same_gradients, torch_gemm
 

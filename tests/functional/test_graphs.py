@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import baracuda_triton as bt
-from baracuda_triton.planning import forget_plans
+from baracuda_triton.planner import forget_plans
 
 pytestmark = pytest.mark.gpu
 

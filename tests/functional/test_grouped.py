@@ -1,6 +1,5 @@
 """Mixture-of-experts products."""
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -9,8 +8,8 @@ from torch.nn import functional
 
 import baracuda_triton as bt
 from baracuda_triton import InvalidProblemError, NotSupportedError
-from baracuda_triton.functional import tables
-from baracuda_triton.planning import recording
+from baracuda_triton.functional import list_launch
+from baracuda_triton.planner import recording
 from baracuda_triton.problem import Grouping
 
 from .support import (
@@ -161,7 +160,7 @@ def test_lists_take_one_launch(random, sizes, gated, poisoned):
     a, b = [random(m, k) for m, _, k in sizes], [random(k, n) for _, n, k in sizes]
     terms = {"bias": [random(n) for _, n, _ in sizes], "c": [random(m, n) for m, n, _ in sizes]}
     (problem,) = problems_of(check_lists, a, b, **terms, activation="silu", gated=gated)
-    assert problem.grouping is Grouping.TABLE
+    assert problem.grouping is Grouping.POINTER_ARRAY
 
 
 def test_lists_of_mixed_layouts_with_scales(host):
@@ -188,11 +187,6 @@ def test_gradients_of_lists(host, activation, gated):
     assert_same_gradients(ours, exact, **tensors)
 
 
-def test_a_table_passed_by_value_keeps_all_64_bits(device):
-    values = np.array([0, 1, 2**47 + 1, 2**62 + 3, *range(200)])
-    assert tables._by_value(values, device).flatten().tolist() == values.tolist()
-
-
 def test_refusals(host):
     a, b, offs = host(8, 4), host(2, 4, 6), host.offsets(3, 8)
     for arguments, keywords, words in [
@@ -216,7 +210,7 @@ def test_refusals(host):
 
 
 def test_one_long_group_does_not_lengthen_the_scales_of_the_others(host, monkeypatch):
-    monkeypatch.setattr(tables, "_FREE_PADDING", 0)
+    monkeypatch.setattr(list_launch, "_FREE_PADDING", 0)
     rows = [2, 1, 200, 3, 1, 2]
     a, b, scales = [host(m, 16) for m in rows], [host(16, 8) for _ in rows], [host.scales(m, 1) for m in rows]
     with recording() as problems:

@@ -7,7 +7,7 @@ import torch
 import triton
 
 import baracuda_triton as bt
-from baracuda_triton.planning import forget_plans
+from baracuda_triton.planner import forget_plans
 
 from .support import checked_gemm
 

@@ -3,9 +3,8 @@
 import pytest
 import torch
 
-from baracuda_triton.reference.activations import ACTIVATIONS
-from baracuda_triton.reference.rounding import spacing
-from baracuda_triton.vocabulary.kinds import ActivationKind
+from baracuda_triton.reference.product import ACTIVATIONS, spacing
+from baracuda_triton.types import ActivationKind
 from tests.support.cases import Family
 from tests.support.paths import multiply
 
@@ -35,7 +34,7 @@ def test_accuracy_and_special_values(kind, activation):
     assert of_infinity == torch.inf
     assert of_minus_infinity == 0 or (of_minus_infinity.isnan() and activation is not ActivationKind.RELU)
 
-    exact = ACTIVATIONS[activation].forward(x.double())
+    exact = ACTIVATIONS[activation](x.double())
     allowed = spacing(exact, dtype).clamp(min=1e-8) if dtype.itemsize == 2 else 4 * torch.finfo(dtype).eps * x.abs()
     excess = ((result[:-3] - exact).abs() / allowed).masked_fill(result[:-3] == exact, 0).nan_to_num(torch.inf)
     assert excess.max() <= 1, f"at {x[excess.argmax()].item()!r}"

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from baracuda_triton.reference.rounding import store
+from baracuda_triton.reference.product import store
 from tests.support.cases import Family
 from tests.support.paths import multiply, prepared
 

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from baracuda_triton.planning import plan_with
+from baracuda_triton.planner import plan_with
 from baracuda_triton.problem import Grouping
 from baracuda_triton.verification import Workload
 from tests.support.cases import Family, group_sizes
@@ -13,7 +13,7 @@ from tests.support.paths import config_for, prepared
 
 from .shapes import for_shapes
 
-ROWS, COLUMNS, DEPTH, TABLE = Grouping.ROWS, Grouping.COLUMNS, Grouping.DEPTH, Grouping.TABLE
+ROWS, COLUMNS, DEPTH, TABLE = Grouping.ROWS, Grouping.COLUMNS, Grouping.DEPTH, Grouping.POINTER_ARRAY
 BF16 = torch.bfloat16
 
 BY_OFFSETS = [
@@ -66,7 +66,7 @@ def test_bad_offsets_stay_inside_the_tensors(path, family, ends):
     for name in ("a", "b", "c", "bias"):
         if name in workload.buffers:
             workload.buffers[name].view.fill_(1)
-    workload.tables["groups"].copy_(torch.tensor(ends))
+    workload.groups.copy_(torch.tensor(ends))
     workload.run_guarded(plan)
     # Everything around the operands is NaN, and so is any element left unwritten.
     assert workload.buffers["d"].view.isfinite().all()

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from baracuda_triton.planning import plan_with
+from baracuda_triton.planner import plan_with
 from baracuda_triton.problem import ARITHMETIC, device_for
 from baracuda_triton.verification import Workload
 from tests.support.cases import Family

@@ -5,9 +5,10 @@ import random
 import pytest
 import torch
 
-from baracuda_triton.planning import plan_for, plan_with
-from baracuda_triton.problem import Operand, device_for
-from baracuda_triton.selection import Config
+from baracuda_triton.backends import Config
+from baracuda_triton.planner import plan_for, plan_with
+from baracuda_triton.problem import Layout, device_for
+from baracuda_triton.runtime.launch import in_slot_order
 from baracuda_triton.verification import Workload
 from tests.support.cases import Family, plant
 from tests.support.paths import multiply, prepared
@@ -17,7 +18,7 @@ SPLIT_F32 = Family("f32_simt", "ragged", split_f32=True)
 
 def planned(family, m, n, k, **changes):
     """With the planner's own choice, whose deep tiles get the interpreter through a long K."""
-    problem = family.problem(device_for(), m, n, k)._replace(**changes)
+    problem = family.problem(device_for(), m, n, k).replace(**changes)
     return Workload(problem), plan_for(problem)
 
 
@@ -71,7 +72,7 @@ def test_a_long_fp8_sum_keeps_its_small_terms(path):
 
 
 def test_one_scale_is_not_read_as_many():
-    single = Operand(torch.float32, 0, 0)
+    single = Layout(torch.float32, 0, 0)
     for changes in ({"scale_a": single, "scale_b": single}, {}):
         workload, plan = prepared(Family("e4m3", scales=True), "pointer", 16, 32, 32, **changes)
         workload.check(plan)
@@ -136,7 +137,7 @@ def test_offsets_past_32_bits(device, path, stride):
     memory = torch.empty(2**31 + 64 * 64, dtype=torch.int8, device=device)
     memory.as_strided((batch, m, 64), (far.batch_stride, far.row_stride, 1)).copy_(workload.buffers["a"].view[0])
     b, d = workload.buffers["b"], workload.buffers["d"]
-    plan = plan_with(plan.problem._replace(a=far), plan.config)
+    plan = plan_with(plan.problem.replace(a=far), plan.config)
     assert plan.workspace_bytes == 0
-    plan.run(0, 0, 1.0, 0.0, memory.data_ptr(), b.address, d.address)
+    plan.run(0, 0, 1.0, 0.0, in_slot_order({"a": memory.data_ptr(), "b": b.address, "d": d.address}))
     workload.expectations["d"].check(d.view)

@@ -7,7 +7,7 @@ from torch.nn import Linear, Sequential
 from torch.nn.utils import parametrizations, parametrize, prune
 
 from baracuda_triton import nn
-from baracuda_triton.vocabulary.errors import InvalidProblemError, NotSupportedError
+from baracuda_triton.errors import InvalidProblemError, NotSupportedError
 
 
 class Doubled(Linear):

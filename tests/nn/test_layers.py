@@ -5,8 +5,8 @@ import torch
 from torch.nn import functional
 
 from baracuda_triton import nn
+from baracuda_triton.errors import InvalidProblemError
 from baracuda_triton.reference import assert_within_bound
-from baracuda_triton.vocabulary.errors import InvalidProblemError
 
 
 def test_linear_starts_and_saves_as_torch_s_does():

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from baracuda_triton import nn
+from baracuda_triton.errors import InvalidProblemError, NotSupportedError
 from baracuda_triton.reference import assert_within_bound
-from baracuda_triton.vocabulary.errors import InvalidProblemError, NotSupportedError
 
 KINDS = ["s8", "fp8", "s4"]
 

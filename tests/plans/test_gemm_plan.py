@@ -9,9 +9,9 @@ import torch
 
 import baracuda_triton as bt
 from baracuda_triton import ActivationKind, ElementKind, EpilogueKind, GemmDescriptor, GemmPlan, LayoutSku
-from baracuda_triton.planning import forced
+from baracuda_triton.backends import Config
+from baracuda_triton.planner import forced
 from baracuda_triton.problem import ARITHMETIC
-from baracuda_triton.selection import Config
 
 from .operands import operands_for, values, workspace_for
 
@@ -170,7 +170,7 @@ def test_cpu_tensors_run_wherever_the_plan_was_selected():
 
 def test_a_plan_that_wants_a_workspace_insists_on_it(device):
     descriptor = describe(k=1024)
-    with forced(lambda problem: Config("pointer", 16, 16, 64, 4, 2, split=4)):
+    with forced(lambda problem, preference: Config("pointer", 16, 16, 64, 4, 2, split=4)):
         plan = GemmPlan.select(descriptor)
     given = operands_for(plan.descriptor, device)
     for workspace in (None, workspace_for(plan, device)[:-1]):

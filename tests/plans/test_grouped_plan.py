@@ -84,7 +84,6 @@ def test_only_the_prepared_groups_keep_memory(device):
     prepared, a = plan.prepare(groups), weakref.ref(groups[0].a)
     del groups
     plan.run(prepared, workspace=workspace_for(plan, device))
-    assert prepared.tables["groups"].tolist() == [list(sizes) for sizes in ALIGNED]
     assert a() is not None
     del prepared
     gc.collect()

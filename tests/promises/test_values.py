@@ -186,7 +186,7 @@ def test_a_negative_view_is_no_pointer(random):
         plan.prepare([bt.Group(a, a.mT, d)])
 
 
-@pytest.mark.parametrize("left", [0, 300], ids=["freed", "shrunk"])
+@pytest.mark.parametrize("left", [0, 100], ids=["freed", "shrunk"])
 @pytest.mark.parametrize("api", ["gemm", "bias", "out", "list", "backward", "operator", "plan", "groups", "catalogue"])
 def test_a_view_of_freed_memory_is_refused(random, api, left):
     view, x = random(3, 8, 8)[2], random(8, 8)

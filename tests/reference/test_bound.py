@@ -5,9 +5,10 @@ import torch
 
 from baracuda_triton import reference
 from baracuda_triton.problem import ARITHMETIC, HOST
+from baracuda_triton.problem.dense import dense_problem
 from baracuda_triton.reference import assert_within_bound
-from baracuda_triton.verification import Workload, dense_problem
-from baracuda_triton.vocabulary.kinds import ElementKind as Kind
+from baracuda_triton.types import ElementKind as Kind
+from baracuda_triton.verification import Workload
 
 
 def arguments(a_kind, b_kind, k, **features):

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from torch.utils import _pytree as pytree
 
 from baracuda_triton import Packed, pack, unpack
-from baracuda_triton.vocabulary.errors import InvalidProblemError, NotSupportedError
-from baracuda_triton.vocabulary.kinds import ElementKind as Kind
+from baracuda_triton.errors import InvalidProblemError, NotSupportedError
+from baracuda_triton.types import ElementKind as Kind
 
 RANGES = {Kind.S4: (-8, 7), Kind.U4: (0, 15), Kind.BIN: (0, 1)}
 

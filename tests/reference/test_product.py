@@ -8,11 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from baracuda_triton import pack, reference
-from baracuda_triton.reference.activations import ACTIVATIONS
-from baracuda_triton.reference.rounding import store
-from baracuda_triton.vocabulary.errors import InvalidProblemError, NotSupportedError
-from baracuda_triton.vocabulary.kinds import ActivationKind
-from baracuda_triton.vocabulary.kinds import ElementKind as Kind
+from baracuda_triton.errors import InvalidProblemError, NotSupportedError
+from baracuda_triton.reference.product import store
+from baracuda_triton.types import ElementKind as Kind
 
 FORMULAS = {
     None: lambda x: x,
@@ -105,13 +103,6 @@ def test_c_is_not_read_when_beta_is_zero():
 )
 def test_the_store_rounds_once(device, dtype, values, stored):
     assert store(torch.tensor(values, dtype=torch.float64, device=device), dtype).double().tolist() == stored
-
-
-@pytest.mark.parametrize("kind", ActivationKind, ids=str)
-def test_each_backward_is_its_forwards_derivative(kind):
-    x, grad = random(50).requires_grad_(), random(50, seed=1)
-    (expected,) = torch.autograd.grad(ACTIVATIONS[kind].forward(x), x, grad)
-    torch.testing.assert_close(ACTIVATIONS[kind].backward(grad, x), expected)
 
 
 def test_bad_arguments_are_refused():

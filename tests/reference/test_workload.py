@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from baracuda_triton.planning import plan_for
+from baracuda_triton.planner import plan_for
 from baracuda_triton.problem import HOST, Grouping
-from baracuda_triton.verification import Workload, dense_problem, uneven_sizes
-from baracuda_triton.vocabulary.kinds import ElementKind as Kind
+from baracuda_triton.problem.dense import dense_problem
+from baracuda_triton.types import ElementKind as Kind
+from baracuda_triton.verification import Workload, uneven_sizes
 
 PROBLEM = dense_problem(HOST, Kind.F16, Kind.F16, 9, 12, 20)
 
@@ -26,7 +27,7 @@ def test_a_plan_for_other_sizes_fails(fault, message):
     if fault == {"m": 10}:  # a finite extra row, since NaN is what the surroundings already hold
         workload.buffers["a"].view.as_strided((20,), (1,), workload.buffers["a"].view.storage_offset() + 180).zero_()
     with pytest.raises(AssertionError, match=message):
-        workload.check(plan_for(PROBLEM._replace(**fault)))
+        workload.check(plan_for(PROBLEM.replace(**fault)))
 
 
 def test_the_seed_decides_the_values():

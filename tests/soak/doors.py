@@ -9,7 +9,8 @@ import baracuda_triton as bt
 from baracuda_triton import catalogue
 from baracuda_triton.catalogue.skus import symbol
 from baracuda_triton.problem import Grouping
-from baracuda_triton.vocabulary.sku import FamilyKind
+from baracuda_triton.problem.operands import ADDRESS_SLOTS
+from baracuda_triton.types import FamilyKind
 
 TENSORS = ("a", "b", "c", "bias", "scale_a", "scale_b", "out")
 
@@ -66,7 +67,7 @@ def offsets(workload, _):
     found["out"] = found.pop("d")
     if workload.in_place:
         found["c"] = found["out"]
-    return _by_torch(bt.grouped_gemm, offs=workload.tables["groups"], **found)
+    return _by_torch(bt.grouped_gemm, offs=workload.groups, **found)
 
 
 def lists(workload, _):
@@ -77,7 +78,7 @@ def lists(workload, _):
 
 def plans(workload, family):
     problem = workload.problem
-    grouped = problem.grouping is Grouping.TABLE
+    grouped = problem.grouping is Grouping.POINTER_ARRAY
     descriptor = bt.GemmDescriptor(
         problem.m,
         problem.n,
@@ -99,7 +100,7 @@ def plans(workload, family):
     groups = [bt.Group(each["a"], each["b"], each["out"], each.get("c")) for each in matrices]
     size = plan.workspace_size()
 
-    def run(stream, workspace, alpha, beta, **_):
+    def run(stream, workspace, alpha, beta, _):
         rest = {"alpha": alpha, "beta": beta, "workspace": bt.Workspace(workspace, size), "stream": stream}
         if grouped:
             plan.run(plan.prepare(groups, **vectors), **rest)
@@ -128,7 +129,8 @@ def c_functions(workload, sku):
 
     def grouped(addresses, alpha, beta):
         tables = [addresses.get(prefix + name) for prefix in ("", "ld") for name in "abcd"]
-        return problem.batch, blocks, addresses["groups"], *tables, workload.tables["groups"].cpu(), alpha, beta
+        hint = [len(span) for part in workload.parts for span in (part.m, part.n, part.k)]
+        return problem.batch, blocks, addresses["offs"], *tables, hint, alpha, beta
 
     if sku.family is FamilyKind.GROUPED:
         host = [[size] * problem.batch for size in sizes]
@@ -137,7 +139,8 @@ def c_functions(workload, sku):
     else:
         size = function("workspace_size")(*sizes, *counts)
 
-    def run(stream, workspace, alpha, beta, **addresses):
+    def run(stream, workspace, alpha, beta, slots):
+        addresses = dict(zip(ADDRESS_SLOTS, slots, strict=False))
         arguments = (grouped if sku.family is FamilyKind.GROUPED else dense)(addresses, alpha, beta)
         assert function("run")(*arguments, workspace, size, stream) == 0, catalogue.last_error()
 

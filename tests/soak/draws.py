@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from baracuda_triton.backends import can_run
 from baracuda_triton.catalogue import SKUS
-from baracuda_triton.planning import forced, plan_with
+from baracuda_triton.planner import forced, plan_with, ranked_configs
 from baracuda_triton.problem import ARITHMETIC, Grouping, device_for
-from baracuda_triton.selection import can_run, ranked_configs
+from baracuda_triton.types import ActivationKind, ElementKind, FamilyKind
 from baracuda_triton.verification import Workload
-from baracuda_triton.vocabulary.kinds import ActivationKind, ElementKind
-from baracuda_triton.vocabulary.sku import FamilyKind
 from tests.support.cases import Family, group_sizes, plant
 
 from . import ON_GPU, doors
@@ -82,7 +81,7 @@ def attempt(number, index):
     if hardship:
         hardship(workload, generator)
 
-    def choose(asked):
+    def choose(asked, preference):
         if config is None or not can_run(asked, config):
             return None
         doors.dirty_the_allocator(plan_with(asked, config).workspace_bytes, asked.device.torch_device)
@@ -114,7 +113,7 @@ def _family_of(sku, generator):
         c=generator.random() < 0.5,
         bias=(sku.bias_element.dtype if sku.bias_element else dtype) if sku.epilogue.has_bias else None,
         activation=sku.epilogue.activation and sku.epilogue.activation.value,
-        grouping=Grouping.TABLE if grouped else Grouping.NONE,
+        grouping=Grouping.POINTER_ARRAY if grouped else Grouping.NONE,
     )
 
 
@@ -125,8 +124,8 @@ def _random_family(door, a_kind, b_kind, generator):
     packed = b_kind.packing > 1
     groupings = {
         doors.offsets: [Grouping.ROWS, Grouping.COLUMNS, Grouping.ROWS if packed else Grouping.DEPTH],
-        doors.lists: [Grouping.TABLE],
-        doors.plans: [Grouping.NONE, Grouping.NONE if packed else Grouping.TABLE],
+        doors.lists: [Grouping.POINTER_ARRAY],
+        doors.plans: [Grouping.NONE, Grouping.NONE if packed else Grouping.POINTER_ARRAY],
     }
     if (door is doors.lists and packed) or (door is doors.gemv and a_kind.packing > 1):
         a_kind = b_kind = generator.choice([ElementKind.F16, ElementKind.BF16])

@@ -9,10 +9,10 @@ from unittest import mock
 
 import torch
 
-from baracuda_triton.planning import compile_plans, plan_with
+from baracuda_triton.planner import compile_plans, plan_with
 from baracuda_triton.problem import ALIGNMENT, Grouping, device_for
-from baracuda_triton.verification import Workload, buffers
-from baracuda_triton.vocabulary.kinds import ArchSku
+from baracuda_triton.types import ArchSku
+from baracuda_triton.verification import Workload, data
 from tests.kernels import test_groups, test_products
 from tests.support.paths import PATHS, config_for
 
@@ -44,7 +44,7 @@ def main(shard=0, shards=1):
 
     plans = list(ragged_plans())[shard::shards]
     compile_plans(plans)
-    with mock.patch.object(buffers, "allocate", at_the_end):
+    with mock.patch.object(data, "allocate", at_the_end):
         for plan in plans:
             print(plan.config, plan.problem.a_kind, plan.problem.b_kind, plan.problem.grouping, flush=True)
             workload = Workload(plan.problem, margin=0)

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import baracuda_triton as bt
-from baracuda_triton.planning import cache
+from baracuda_triton.planner import cache
 from baracuda_triton.reference import assert_within_bound
 
 from . import ON_GPU
@@ -66,7 +66,8 @@ def first_calls_in_a_graph():
 def changing_shapes():
     """Each half of the run sees enough new shapes to fill every cache twice, so both reach the same height."""
     if not ON_GPU:
-        cache._CAPACITY = 16
+        for each in cache._caches:
+            each.capacity = 16
     calls, repeats = (100_000, 5) if ON_GPU else (400, 5)
     a, b = operands(128, 16 * 320, 64)
     peaks = [[0, 0, 0], [0, 0, 0]]
@@ -95,7 +96,9 @@ def out_of_memory():
 
 def failed_compile():
     call = functools.partial(bt.gemm, *operands(*SHAPES[0]))
-    broken = mock.patch("baracuda_triton.launch.compiler.compile_kernel", side_effect=RuntimeError("the compiler died"))
+    broken = mock.patch(
+        "baracuda_triton.runtime.compiler.compile_kernel", side_effect=RuntimeError("the compiler died")
+    )
     with broken, pytest.raises(bt.InternalError, match="the compiler died"):
         call()
     products()

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 import baracuda_triton as bt
-from baracuda_triton.planning import plan_for
+from baracuda_triton.planner import plan_for
 from baracuda_triton.problem import Grouping
+from baracuda_triton.problem.dense import dense_problem
 from baracuda_triton.problem.device import KNOWN_GPUS
 from baracuda_triton.reference import assert_within_bound
-from baracuda_triton.verification import dense_problem
 
 from . import ON_GPU
 

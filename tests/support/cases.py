@@ -3,8 +3,8 @@
 import torch
 
 from baracuda_triton.problem import Grouping
-from baracuda_triton.verification import dense_problem
-from baracuda_triton.vocabulary.kinds import ElementKind
+from baracuda_triton.problem.dense import dense_problem
+from baracuda_triton.types import ElementKind
 
 UNIT = 16  # elements: a whole number of vectors in every type
 MATRICES = ("a", "b", "c", "d", "preactivation")
@@ -52,7 +52,7 @@ class Family:
     def problem(self, device, m, n, k, *, batch=1, outer=1, gap=0, shared=""):
         """`gap` widens every stride. The batches share the operands named in `shared`, "a" or "b"."""
         # A table's alignment covers its sizes too, so only an even one has any.
-        aligned = self.edges == "even" or (self.edges == "ragged" and self.grouping is not Grouping.TABLE)
+        aligned = self.edges == "even" or (self.edges == "ragged" and self.grouping is not Grouping.POINTER_ARRAY)
         problem = dense_problem(device, self.a_kind, self.b_kind, m, n, k, batch=batch, **self.features)
 
         def widened(stride):
@@ -74,9 +74,9 @@ class Family:
             )
 
         present = {name: getattr(problem, name) for name in MATRICES if getattr(problem, name)}
-        problem = problem._replace(outer=outer, **{name: spread(name, operand) for name, operand in present.items()})
+        problem = problem.replace(outer=outer, **{name: spread(name, operand) for name, operand in present.items()})
         if problem.bias and problem.bias.batch_stride:
-            problem = problem._replace(bias=problem.bias._replace(batch_stride=widened(n)))
+            problem = problem.replace(bias=problem.bias._replace(batch_stride=widened(n)))
         return problem
 
 
@@ -92,7 +92,7 @@ def group_sizes(family, problem, generator):
     if problem.grouping is Grouping.NONE:
         return None
     empty = generator.randrange(problem.batch) if problem.batch > 1 else None
-    if problem.grouping is Grouping.TABLE:
+    if problem.grouping is Grouping.POINTER_ARRAY:
         triples = [[generator.randint(1, size) for size in problem[3:6]] for _ in range(problem.batch)]
         return [(0 if i == empty else m, *family.fitted(m, n, k)[1:]) for i, (m, n, k) in enumerate(triples)]
     total = {Grouping.ROWS: problem.m, Grouping.COLUMNS: problem.n, Grouping.DEPTH: problem.k}[problem.grouping]

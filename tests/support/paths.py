@@ -2,11 +2,11 @@
 
 import pytest
 
-from baracuda_triton.planning import plan_with
+from baracuda_triton.backends import Config
+from baracuda_triton.planner import plan_with
 from baracuda_triton.problem import device_for
-from baracuda_triton.selection import Config
+from baracuda_triton.types import ArchSku
 from baracuda_triton.verification import Workload
-from baracuda_triton.vocabulary.kinds import ArchSku
 
 # Here tile_k counts bytes of A.
 PATHS = {
@@ -42,7 +42,7 @@ def config_for(path, family):
 
 def prepared(family, path, m, n, k, *, batch=1, sizes=None, **changes):
     """A workload of these sizes and its plan. `changes` replaces fields of the problem."""
-    problem = family.problem(device_for(), m, n, k, batch=batch)._replace(**changes)
+    problem = family.problem(device_for(), m, n, k, batch=batch).replace(**changes)
     return Workload(problem, sizes=sizes), plan_with(problem, config_for(path, family))
 
 
@@ -51,7 +51,7 @@ def multiply(family, path, a, b, *, alpha=1.0, beta=1.0, **operands):
     problem = family.problem(device_for(), a.shape[0], b.shape[1], a.shape[1])
     types = {name: getattr(problem, name)._replace(dtype=values.dtype) for name, values in operands.items()}
     workload, plan = prepared(family, path, problem.m, problem.n, problem.k, **types)
-    plan = plan_with(plan.problem.with_scalars(alpha, beta), plan.config)
+    plan = plan_with(plan.problem.replace(alpha=alpha, beta=beta or 1), plan.config)
     for name, values in {"a": a, "b": b, **operands}.items():
         workload.buffers[name].view.copy_(values)
     workload.alpha, workload.beta = alpha, beta

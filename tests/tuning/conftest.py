@@ -1,7 +1,6 @@
 import pytest
 
-from baracuda_triton.planning import forget_plans
-from baracuda_triton.selection import user_tables
+from baracuda_triton.planner import forget_plans, user_tables
 
 
 @pytest.fixture(autouse=True)

@@ -9,11 +9,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import baracuda_triton as bt
+from baracuda_triton.errors import InvalidProblemError
+from baracuda_triton.planner.user_tables import table_key
 from baracuda_triton.problem import HOST
-from baracuda_triton.selection.user_tables import table_key
 from baracuda_triton.tuning.shape_lists import read_shapes, write_shapes
 from baracuda_triton.tuning.shapes import CHOICES, OPTIONS, Shape
-from baracuda_triton.vocabulary.errors import InvalidProblemError
 
 CLEAN = "m,n,k,dtype,bias,activation\n16,4096,1024,bf16,true,gelu\n1,32000,4096,f16,false,\n"
 SHAPES = [Shape(16, 4096, 1024, bias=True, activation="gelu"), Shape(1, 32000, 4096, dtype="f16")]

@@ -7,11 +7,11 @@ import torch
 
 import baracuda_triton as bt
 from baracuda_triton.cli.shape_arguments import add_shape_arguments, shapes_from
+from baracuda_triton.errors import BaracudaError
+from baracuda_triton.planner.user_tables import table_key
 from baracuda_triton.problem import HOST
-from baracuda_triton.selection.user_tables import table_key
 from baracuda_triton.tuning.shapes import Shape
-from baracuda_triton.vocabulary.errors import BaracudaError
-from baracuda_triton.vocabulary.kinds import ActivationKind, ElementKind
+from baracuda_triton.types import ActivationKind, ElementKind
 
 
 def zeros(*size, dtype=torch.bfloat16):

@@ -2,8 +2,7 @@ import pytest
 import torch
 
 import baracuda_triton as bt
-from baracuda_triton.planning import plan_for
-from baracuda_triton.selection import ranked_configs
+from baracuda_triton.planner import plan_for, ranked_configs
 from baracuda_triton.tuning import timing
 from baracuda_triton.tuning.timing import Timing, input_sets, time_interleaved
 from baracuda_triton.verification import Workload

@@ -8,14 +8,13 @@ import torch
 
 import baracuda_triton as bt
 from baracuda_triton.cli import main
-from baracuda_triton.planning import plan_for
+from baracuda_triton.errors import InternalError, InvalidProblemError, NotSupportedError
+from baracuda_triton.planner import plan_for, ranked_configs
+from baracuda_triton.planner.user_tables import TableError, read_table, table_key, table_path
 from baracuda_triton.problem import HOST
-from baracuda_triton.selection import ranked_configs
-from baracuda_triton.selection.user_tables import TableError, read_table, table_key, table_path
-from baracuda_triton.tuning import measure, tuner, warming
+from baracuda_triton.tuning import measure, recording, tuner
 from baracuda_triton.tuning.timing import Timing
 from baracuda_triton.verification import Workload
-from baracuda_triton.vocabulary.errors import InternalError, InvalidProblemError, NotSupportedError
 
 SHAPE, OTHER = bt.Shape(40, 48, 64), bt.Shape(48, 40, 64)
 PROBLEM = SHAPE.problem(HOST)
@@ -84,7 +83,7 @@ def spoil(monkeypatch, spoiled):
     plan_with = measure.plan_with
 
     def wrong_plan(problem, config):
-        return plan_with(problem._replace(k=problem.k // 2) if config in spoiled else problem, config)
+        return plan_with(problem.replace(k=problem.k // 2) if config in spoiled else problem, config)
 
     monkeypatch.setattr(measure, "plan_with", wrong_plan)
 
@@ -192,6 +191,6 @@ def test_an_interrupt_keeps_the_winners_so_far(timer, capsys):
 
 def test_warm_up_compiles_the_plans_that_calls_will_use(monkeypatch):
     compiled = []
-    monkeypatch.setattr(warming, "compile_plans", lambda plans, progress: compiled.append(plans))
+    monkeypatch.setattr(recording, "compile_plans", lambda plans, progress: compiled.append(plans))
     assert bt.warm_up([SHAPE, (40, 48, 64), OTHER], device="cpu") == 2
     assert compiled == [[plan_for(PROBLEM), plan_for(OTHER.problem(HOST))]]

@@ -11,25 +11,25 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import baracuda_triton as bt
+from baracuda_triton.backends import Config
 from baracuda_triton.cli import main
-from baracuda_triton.launch import compiler
-from baracuda_triton.planning import forget_plans, plan_for, plan_with
-from baracuda_triton.problem import HOST, Device, device_for
-from baracuda_triton.problem.device import KNOWN_GPUS
-from baracuda_triton.selection import Config, ranked_configs
-from baracuda_triton.selection.user_tables import (
+from baracuda_triton.planner import forget_plans, plan_for, plan_with, ranked_configs
+from baracuda_triton.planner.user_tables import (
     FOLDER_VARIABLE,
     TableError,
     read_table,
+    save_entry,
     table_key,
     table_path,
     tuned_config,
     use_table,
 )
-from baracuda_triton.tuning.saving import save_entry
+from baracuda_triton.problem import HOST, Device, device_for
+from baracuda_triton.problem.device import KNOWN_GPUS
+from baracuda_triton.runtime import compiler
 from baracuda_triton.tuning.shapes import Shape
+from baracuda_triton.types import PlanPreference
 from baracuda_triton.verification import Workload
-from baracuda_triton.vocabulary.preference import PlanPreference
 
 FORMAT_1 = Path(__file__).parent / "data" / "format_1.json"
 PROBLEM = Shape(24, 16, 64).problem(HOST)
@@ -89,7 +89,7 @@ def test_the_catalogue_sizes_its_workspace_for_the_entry_that_it_runs(device):
     save_entry(table_path(card), card, KEY, ENTRY)
     a, b, d = (torch.ones(size, dtype=torch.bfloat16, device=device) for size in [(24, 80), (16, 72), (24, 32)])
     size = getattr(bt.catalogue, f"{SYMBOL}_workspace_size")(24, 16, 64)
-    assert size == plan_with(PROBLEM._replace(device=card), CONFIG).workspace_bytes > 0
+    assert size == plan_with(PROBLEM.replace(device=card), CONFIG).workspace_bytes > 0
     workspace = torch.empty(size, dtype=torch.uint8, device=device)
     with bt.record_shapes() as recorded:
         run = getattr(bt.catalogue, f"{SYMBOL}_run")
@@ -100,11 +100,11 @@ def test_the_catalogue_sizes_its_workspace_for_the_entry_that_it_runs(device):
 
 def test_the_key_ignores_leading_dimensions_alignment_and_c():
     wide = PROBLEM.a._replace(row_stride=99, aligned=False)
-    assert table_key(PROBLEM._replace(a=wide, c=PROBLEM.d)) == KEY
+    assert table_key(PROBLEM.replace(a=wide, c=PROBLEM.d)) == KEY
     for sizes in [(1, 8, 8), (8, 1, 8), (8, 8, 1)]:
         dense = Shape(*sizes, layout="rrr").problem(HOST)
         padded = {name: getattr(dense, name)._replace(row_stride=16, col_stride=1) for name in "abd"}
-        assert table_key(dense._replace(**padded)) == table_key(dense)
+        assert table_key(dense.replace(**padded)) == table_key(dense)
 
 
 def test_a_table_is_read_once(path):
@@ -208,8 +208,7 @@ def test_a_link_to_a_table_stays_a_link(path, tmp_path):
 SAVER = f"""
 import sys
 from baracuda_triton.problem import HOST
-from baracuda_triton.selection.user_tables import table_path
-from baracuda_triton.tuning.saving import save_entry
+from baracuda_triton.planner.user_tables import save_entry, table_path
 print(flush=True)
 sys.stdin.readline()
 for index in range(60):

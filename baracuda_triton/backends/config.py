@@ -1,0 +1,91 @@
+"""A way to run a problem: which backend, and how the work is cut."""
+
+import re
+from typing import NamedTuple
+
+from ..problem import SIZE_LIMIT, Grouping, Problem, ceil_div, round_up
+from ..types import ElementKind, MathPrecision
+
+_LARGEST_PRODUCT = {ElementKind.S8: 128**2, ElementKind.U8: 255**2, ElementKind.S4: 8**2, ElementKind.U4: 15**2}
+_FLAGS = ("swap", "pingpong", "pack")
+
+
+class Config(NamedTuple):
+    kernel: str  # the name of a backend
+    tile_m: int
+    tile_n: int
+    tile_k: int
+    warps: int
+    stages: int
+    swap: bool = False  # multiply as D^T = B^T A^T, so that N is the MMA's M
+    pingpong: bool = False  # two warp groups take turns on whole tiles, hiding each other's epilogue
+    split: int = 1  # slices of K, summed in order by a second kernel
+    pack: bool = False  # first copy any operand that the main loop cannot read at full speed
+
+    @property
+    def mma_shape(self) -> tuple[int, int]:
+        """The tile's M and N as the instruction sees them."""
+        return (self.tile_n, self.tile_m) if self.swap else (self.tile_m, self.tile_n)
+
+    def __str__(self) -> str:
+        words = [f"{self.kernel} {self.tile_m}x{self.tile_n}x{self.tile_k}, {self.warps} warps, {self.stages} stages"]
+        words += [flag for flag in _FLAGS if getattr(self, flag)]
+        return ", ".join(words + [f"split {self.split}"] * (self.split > 1))
+
+    @classmethod
+    def parse(cls, text: str) -> "Config":
+        """The inverse of `str`."""
+        tile_m, tile_n, tile_k, warps, stages, *split = map(int, re.findall(r"\d+", text))
+        flags = {flag: flag in text for flag in _FLAGS}
+        return cls(text.partition(" ")[0], tile_m, tile_n, tile_k, warps, stages, split=max(split, default=1), **flags)
+
+
+def parse_tiles(kernel: str, tiles: str, bits: int, deepest: int = 4096) -> list[Config]:
+    """Configs from words such as `128x256x128/8/4/swap`: M, N, bytes of K, warps and stages. In bytes, one list serves
+    every size of element."""
+    configs = (Config.parse(f"{kernel} {word}") for word in tiles.split())
+    return list(dict.fromkeys(tile._replace(tile_k=min(8 * tile.tile_k // bits, deepest)) for tile in configs))
+
+
+def are_powers_of_two(*sizes: int) -> bool:
+    return all(size > 0 and size & (size - 1) == 0 for size in sizes)
+
+
+def promotes(problem: Problem) -> bool:
+    """Whether each step of K is summed apart, and then added to the accumulator outside the tensor core."""
+    return problem.arithmetic.math in (MathPrecision.FP8, MathPrecision.F32_SPLIT) or problem.b_format.scale_block > 0
+
+
+def exact_depth(problem: Problem) -> int:
+    """The longest K whose sum is sure to fit the accumulator."""
+    return (SIZE_LIMIT - 1) // _LARGEST_PRODUCT.get(problem.a_kind, 1)
+
+
+def may_overflow(problem: Problem) -> bool:
+    """Whether K may be longer than that. With pointer arrays it is known only on the device."""
+    unknown = problem.grouping is Grouping.POINTER_ARRAY
+    return problem.a_kind in _LARGEST_PRODUCT and (unknown or problem.k > exact_depth(problem))
+
+
+def step_depth(problem: Problem, config: Config) -> int:
+    """Values of K in one step of the loop. A step has one scale."""
+    return problem.b_format.scale_block or config.tile_k
+
+
+def slice_depth(problem: Problem, config: Config) -> int:
+    return round_up(ceil_div(problem.k, config.split), max(step_depth(problem, config), 32 * problem.a_kind.packing))
+
+
+def slice_count(problem: Problem, config: Config) -> int:
+    """Fewer than `split` where slices of whole steps reach K's end sooner."""
+    return 1 if config.split == 1 else ceil_div(problem.k, slice_depth(problem, config))
+
+
+def tile_count(problem: Problem, config: Config) -> int:
+    """Exact for equal batches. Where the device divides the groups, each may add one partial row of tiles."""
+    down, across = ceil_div(problem.m, config.tile_m), ceil_div(problem.n, config.tile_n)
+    if problem.grouping in (Grouping.ROWS, Grouping.POINTER_ARRAY):
+        return (down + problem.batch) * across
+    if problem.grouping is Grouping.COLUMNS:
+        return down * (across + problem.batch)
+    return problem.outer * problem.batch * slice_count(problem, config) * down * across

@@ -1,0 +1,86 @@
+"""What a kernel does with its accumulators: the problem's epilogue as a list of operations, or a plain store."""
+
+from typing import Any, NamedTuple
+
+from ..kernels.parameters import Epilogue, Operation, Output
+from ..problem import DECLARED, Grouping, Layout, Problem
+from ..problem.operands import IN_POINTER_ARRAYS, OUTPUTS
+from ..runtime.launch import DeviceFunction, Place, Scalar
+from .arguments import Located, matrix_argument
+from .staging import partial_sums
+
+
+class Results(NamedTuple):
+    problem: Problem
+    operands: dict[str, Located]  # by name
+    final: bool  # else partial sums are stored as they are, added to `c` if there is one
+
+    @property
+    def d(self) -> Layout:
+        return self.operands["d"].layout
+
+    @property
+    def gated(self) -> bool:
+        return self.final and self.problem.gated
+
+    @property
+    def width(self) -> int:
+        return self.problem.width if self.gated else self.problem.n
+
+    @property
+    def outputs(self) -> list[tuple[str, bool]]:
+        """What is stored, in order: each a name, and whether it is that matrix's up half."""
+        kept = (False, True)[: 1 + self.gated] if "preactivation" in self.operands else ()
+        return [*(("preactivation", up) for up in kept), ("d", False)]
+
+    def store_vector(self, name: str) -> int:
+        return store_vector(self.problem, self.operands[name].layout, self.width)
+
+    def epilogue(self, staged: bool = False) -> Epilogue:
+        """`staged`: for a kernel that stores from shared memory, and so chooses the width of its stores itself."""
+        problem, loading, storing = self.problem, [], []
+        matrix = {
+            name: matrix_argument(located, vector=self.store_vector(name) if staged and name in OUTPUTS else 1)
+            for name, located in self.operands.items()
+        }
+        scaled = self.final and not problem.exact
+        if "scale_a" in matrix:
+            loading.append(_operation("multiply", factor=matrix["scale_a"]))
+        if scaled:
+            loading.append(_operation("multiply", Scalar("alpha"), matrix.get("scale_b", 0), matrix.get("bias", 0)))
+        elif "bias" in matrix:
+            loading.append(_operation("add", addend=matrix["bias"]))
+        if self.final and problem.grouping in (Grouping.ROWS, Grouping.COLUMNS):
+            loading.append(_operation("clear_tail"))
+        if "c" in matrix:
+            loading.append(_operation("add", Scalar("beta") if scaled else 0, addend=matrix["c"]))
+        if "preactivation" in matrix:
+            storing.append(_operation("keep"))
+        if self.final and problem.activation:
+            storing.append(_operation("activate", function=DeviceFunction("activations", problem.activation.value)))
+        if self.gated:
+            storing.append(_operation("gate"))
+        return Epilogue(tuple(loading), tuple(storing), tuple(Output(matrix[name], up) for name, up in self.outputs))
+
+
+def _operation(name: str, *arguments: Any, **named: Any) -> Operation:
+    return Operation(DeviceFunction("epilogue", name), *arguments, **named)
+
+
+def final_results(problem: Problem) -> Results:
+    apart, layouts = problem.grouping is Grouping.POINTER_ARRAY, problem.layouts.present()
+    if problem.b_format.scale_block:  # the main loop applies those
+        del layouts["scale_b"]
+    names = [name for name in layouts if DECLARED[name].role != "multiplicand"]
+    return Results(problem, {x: Located(layouts[x], Place(x), apart and x in IN_POINTER_ARRAYS) for x in names}, True)
+
+
+def partial_results(problem: Problem, place: Place, add: bool = False) -> Results:
+    located = Located(partial_sums(problem), place)
+    return Results(problem, {"d": located, "c": located} if add else {"d": located}, final=False)
+
+
+def store_vector(problem: Problem, layout: Layout, width: int) -> int:
+    """Elements that a store along a row can move without passing the row's end."""
+    whole = layout.col_stride == 1 and width % layout.vector == 0 and problem.grouping is not Grouping.COLUMNS
+    return layout.vector if whole else 1

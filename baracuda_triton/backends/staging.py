@@ -1,0 +1,129 @@
+"""A and B as a main loop reads them: where they lie, or packed into the workspace first."""
+
+from typing import NamedTuple
+
+from ..problem import ALIGNMENT, Grouping, Layout, Problem, ceil_div, round_up
+from ..runtime.launch import Place
+from ..types import ElementKind
+from .config import Config, step_depth
+
+REGION_ALIGNMENT = 256
+SPLIT_PARTS = 3
+BOOKKEEPING_BYTES = 1024  # of shared memory: barriers, and what Triton passes between warps
+
+
+class Multiplicand(NamedTuple):
+    """A, or B transposed: so that both have K as their columns."""
+
+    name: str
+    kind: ElementKind
+    rows: int
+    depth: int  # stored elements along K
+    layout: Layout
+    matrices: int  # that differ, among the batches or groups
+    place: Place
+
+    @property
+    def nbytes(self) -> int:
+        return self.matrices * self.rows * self.depth * self.layout.dtype.itemsize
+
+    @property
+    def k_major(self) -> bool:
+        return self.layout.col_stride == 1
+
+
+class Staged(NamedTuple):
+    source: Multiplicand
+    read: Multiplicand  # the source, or its packed copy
+    nbytes: int = 0  # of that copy
+    vectorised: bool = True  # whether `read` can be loaded 16 bytes at a time
+    fast: bool = True  # whether, besides, it is in the order and the type that the loop wants
+    round_tf32: bool = False  # as it is copied
+
+
+class MainLoop(NamedTuple):
+    """A config on a problem, with the operands as its backend reads them."""
+
+    problem: Problem
+    config: Config
+    a: Staged
+    b: Staged
+
+    @property
+    def in_parts(self) -> bool:
+        """Whether f32 operands are multiplied as bf16 parts."""
+        return self.problem.split_f32 and self.a.read.kind is ElementKind.BF16
+
+    @property
+    def is_final(self) -> bool:
+        """Whether it writes D itself, and not partial sums for `reduce`."""
+        return self.config.split == 1 and not self.in_parts
+
+    def step_bytes(self, rows: int, columns: int) -> int:
+        """Of A and B, in a step of K."""
+        a, b = (8 * x.read.kind.dtype.itemsize // x.read.kind.packing for x in (self.a, self.b))
+        return (rows * a + columns * b) * step_depth(self.problem, self.config) // 8
+
+
+def multiplicands(problem: Problem) -> tuple[Multiplicand, Multiplicand]:
+    def one(name: str, kind: ElementKind, rows: int, layout: Layout, one_for_each: bool) -> Multiplicand:
+        batches = problem.batch if layout.batch_stride or one_for_each else 1
+        matrices = batches * (problem.outer if layout.outer_stride else 1)
+        return Multiplicand(name, kind, rows, ceil_div(problem.k, kind.packing), layout, matrices, Place(name))
+
+    apart = problem.grouping is Grouping.POINTER_ARRAY  # whose m is already the total
+    a = one("a", problem.a_kind, problem.m, problem.layouts.a, False)
+    return a, one("b", problem.b_kind, problem.n, problem.layouts.b.transposed, apart)
+
+
+def reads_vectors(problem: Problem, x: Multiplicand) -> bool:
+    """Whether every tile of an operand starts on a 16-byte boundary."""
+    if (vector := x.layout.vector) == 1:
+        return False
+    return problem.grouping is not Grouping.DEPTH if x.k_major else _rows_start_on_vectors(problem, x, vector)
+
+
+def _rows_start_on_vectors(problem: Problem, x: Multiplicand, vector: int) -> bool:
+    ragged = problem.grouping is (Grouping.ROWS if x.name == "a" else Grouping.COLUMNS)
+    return not ragged and not (x.name == "b" and problem.gated and problem.width % vector)
+
+
+def prefers_k_major(problem: Problem, config: Config, x: Multiplicand) -> bool:
+    size = x.layout.dtype.itemsize
+    if problem.split_f32:
+        return True
+    if problem.grouping is Grouping.DEPTH:
+        return False
+    if not _rows_start_on_vectors(problem, x, ALIGNMENT // size):
+        return True
+    if x.kind is ElementKind.F32_STRICT and min(config.mma_shape) > 1 and (x.name == "a") == config.swap:
+        return False  # a thread's multiply-adds walk along the MMA's N
+    either_way = size in (2, 8) or x.kind is ElementKind.F32_STRICT
+    return x.k_major or x.layout.row_stride != 1 or not either_way
+
+
+def packed(problem: Problem, config: Config, x: Multiplicand, kind: ElementKind) -> Staged | None:
+    """A copy as `kind`, or as bf16 parts for split f32. None where there can be none."""
+    if problem.grouping is Grouping.POINTER_ARRAY or not problem.k:
+        return None
+    depth, planes = ceil_div(problem.k, kind.packing), 1
+    if problem.split_f32:
+        # The parts of a row follow each other, each padded with zeros, so that a product can run across several.
+        kind, depth, planes = ElementKind.BF16, round_up(depth, ALIGNMENT // 2), SPLIT_PARTS
+    size, k_major = kind.dtype.itemsize, prefers_k_major(problem, config, x)
+    slow, fast = (x.rows, planes * depth) if k_major else (depth, x.rows)
+    leading = round_up(fast * size, 128 if fast * size >= 1024 else ALIGNMENT) // size
+    batches, one = problem.batch if x.layout.batch_stride else 1, slow * leading
+    strides = (leading, 1) if k_major else (1, leading)
+    layout = Layout(kind.dtype, *strides, one if batches > 1 else 0, batches * one if x.layout.outer_stride else 0)
+    copy = Multiplicand(x.name, kind, x.rows, depth, layout, x.matrices, Place("workspace"))
+    return Staged(x, copy, round_up(x.matrices * one * size, REGION_ALIGNMENT))
+
+
+def partial_sums(problem: Problem) -> Layout:
+    """How unfinished sums lie in the workspace. Slices of K take the place of the outer batches."""
+    leading, dtype = round_up(problem.n, 4), problem.arithmetic.accumulator
+    one = problem.m * leading
+    if problem.grouping is not Grouping.NONE:
+        return Layout(dtype, leading, 1, 0, one)
+    return Layout(dtype, leading, 1, one, problem.batch * one)

@@ -1,0 +1,257 @@
+"""Hopper's backend: a persistent, warp-specialised kernel that feeds `wgmma` through TMA."""
+
+import functools
+from dataclasses import replace
+
+import torch
+
+from ..kernels.parameters import PointerArrays
+from ..problem import SIZE_LIMIT, Grouping, Problem
+from ..problem.operands import VECTORS
+from ..runtime.launch import Address, Descriptor, Launch, Place
+from ..runtime.tracing import minimum
+from ..types import ArchSku, ElementKind, MathPrecision
+from .arguments import (
+    INSTRUCTIONS,
+    Located,
+    block_scales,
+    extent_of,
+    in_slices,
+    input_matrices,
+    launch_of,
+    pdl_argument,
+    spec_fields,
+)
+from .config import Config, are_powers_of_two, may_overflow, parse_tiles, promotes, slice_count, step_depth, tile_count
+from .epilogue import Results, store_vector
+from .interface import Prior, Traits
+from .staging import BOOKKEEPING_BYTES, MainLoop, Multiplicand, Staged, packed, reads_vectors
+from .tma_geometry import TmaSpec, descriptor_argument, geometry, stored_size
+
+ARCH = ArchSku.SM90A
+PACKS_AS_NEEDED = True
+PRIOR = Prior(start_us=1.6, mma_slowdown=1, fetches_outside=True)
+
+_SCRATCH_PER_BLOCK = 512  # four descriptors
+_LARGEST_STRIDE = 2**34  # bytes
+_PREFETCH_OF_LARGE_OPERANDS = 3_000_000  # what memory delivers between two kernels
+_STREAMED_RESULTS = 100_000_000  # twice L2: they cannot stay there, and would only push the operands out
+_HELD_REGISTERS = 176  # of a thread's 232, for accumulators and vectors
+_REGISTERS = {1: 128, 2: 168}  # for each thread at the start, by consumers; one leaves room for a second block
+_THROUGH_REGISTERS = 0.1  # as a misfit
+
+_LARGE = """
+    128x256x128/8/4 256x128x128/8/4/swap 128x224x128/8/4 224x128x128/8/4/swap 128x208x128/8/4 208x128x128/8/4/swap
+    64x192x128/8/4/pingpong 128x192x128/8/4/pingpong 256x192x128/8/3 160x256x128/8/3/swap 128x128x128/8/6/pingpong
+    64x256x128/8/4/pingpong
+"""
+# These leave registers to promote their accumulators.
+_SMALLER = """
+    128x192x128/8/4 192x128x128/8/4/swap 176x128x128/8/4/swap 128x160x128/8/4 160x128x128/8/4/swap 128x96x128/8/6
+    96x128x128/8/6/swap 128x48x256/8/4 128x32x256/8/5 64x128x256/8/4/swap 48x128x256/8/4/swap 64x96x128/4/4
+    128x128x128/8/6 64x128x128/8/8/pingpong 128x64x128/8/8 64x128x128/4/4 64x64x128/4/6 64x64x256/4/6 64x48x256/4/6
+    64x32x256/4/4 64x16x256/4/5 32x128x256/8/5/swap 32x64x256/4/4/swap 16x64x256/4/5/swap 16x64x256/4/10/swap
+    16x128x128/8/8/swap
+"""
+_FEW = "128x256x128/8/4 128x192x128/8/4 128x128x128/8/6 64x64x128/4/6"
+_F32 = """
+    256x64x64/8/6 128x64x64/4/4 64x128x64/4/4 128x64x64/8/6 64x64x64/4/6 64x32x128/4/4 32x64x128/4/4 32x32x128/4/6
+    16x64x128/4/6 16x128x128/4/4
+"""
+_WEIGHTS = """
+    256x128x128/8/5 192x128x128/8/5 128x128x128/8/8 128x128x256/8/4 96x128x256/8/4 64x128x256/8/6 64x64x256/4/4
+    48x64x256/4/4 32x64x256/4/6 16x64x256/4/8
+"""
+
+
+def tiles(arch: ArchSku) -> dict[str, list[Config]]:
+    if arch is not ARCH:
+        return {}
+    parse = functools.partial(parse_tiles, "tma")
+    return {
+        **{family: parse(_LARGE + _SMALLER, bits) for family, bits in (("16-bit", 16), ("int8", 8), ("tf32", 32))},
+        "fp8": parse(_SMALLER, 8, 128),
+        "int4": parse(_FEW, 8),
+        "f32": parse(_F32, 32),
+        "split f32": parse(_FEW, 16)[1:],
+        **{f"{bits}-bit weights": [tile._replace(swap=True) for tile in parse(_WEIGHTS, 16)] for bits in (8, 4)},
+    }
+
+
+def stage(problem: Problem, config: Config, x: Multiplicand) -> Staged | None:
+    if not problem.split_f32 and _reads(problem, x, in_registers=x.name == "b" and config.swap and not config.pack):
+        return Staged(x, x)
+    if x.name == "b" and problem.weight_only:  # they are read once, so a copy never pays
+        return None
+    copy = packed(problem, config, x, ElementKind.S8 if x.kind.packing == 2 else x.kind)
+    return copy if copy and (problem.split_f32 or _reads(problem, copy.read)) else None
+
+
+def _reads(problem: Problem, x: Multiplicand, in_registers: bool = False) -> bool:
+    layout, size = x.layout, x.layout.dtype.itemsize
+    if (x.kind.packing > 1 and not problem.weight_only) or not reads_vectors(problem, x):
+        return False
+    if not (layout.row_stride and layout.col_stride) or any(x >= _LARGEST_STRIDE // size for x in layout.strides):
+        return False
+    if problem.grouping is Grouping.POINTER_ARRAY:  # descriptors made on the device neither round nor read bytes as fp8
+        return x.k_major and size == 2
+    if problem.grouping is Grouping.DEPTH and (layout.batch_stride or layout.outer_stride):
+        return False
+    # `wgmma` transposes only 16-bit tiles. Registers can do it for f32, while bytes would take too many loads.
+    return x.k_major or size == 2 or x.kind is ElementKind.F32_STRICT or (x.kind is ElementKind.F32 and in_registers)
+
+
+def obstacle(loop: MainLoop) -> str | None:
+    problem, config = loop.problem, loop.config
+    if problem.device.arch is not ARCH or problem.a_kind in (ElementKind.F64, ElementKind.BIN):
+        return "it needs Hopper, and is not for f64 or 1-bit operands"
+    if problem.weight_only and not (config.swap and config.tile_k == step_depth(problem, config) >= 32):
+        return "weights must be the MMA's M side, with at least 32 values and at most one scale in a step"
+    if config.warps not in ((8,) if config.pingpong else (4, 8)) or config.stages < 2:
+        return "it has one or two groups of four warps (two in ping-pong), and two stages or more"
+    spec = geometry(loop)
+    mma_m, mma_n = spec.mma_m, spec.mma_n
+    if problem.arithmetic.math is MathPrecision.F32:
+        if config.swap or not are_powers_of_two(mma_m, mma_n) or min(mma_m, mma_n // 2, config.tile_k) < 16:
+            return "without tensor cores a warp group takes powers of two from 16 x 32 x 16, and does not swap"
+    elif mma_m not in (64, 128) or mma_n % 16:
+        return "a warp group takes 64 or 128 rows by a multiple of 16"
+    if max(mma_m, mma_n) > 256 or not are_powers_of_two(config.tile_k):
+        return "its sides are at most 256, and its depth is a power of two"
+    if config.mma_shape[0] % mma_m or not 32 <= config.tile_k * loop.a.read.kind.dtype.itemsize <= 256:
+        return "the tile does not divide among the warp groups, or its depth is not 32 to 256 bytes"
+    if mma_m * mma_n > (64 * 128 if config.warps != 8 else 64 * 192 if promotes(problem) else 128 * 192):
+        return "the accumulators would not fit in registers"
+    if problem.gated and (config.swap or mma_n % (32 if spec.b_k_major else 128)):
+        return "gate and up must lie in one thread's registers, and each be whole boxes of B"
+    if problem.preactivation and (problem.preactivation.dtype != problem.d.dtype or scratch_bytes(problem)):
+        return "both results must have one type, and a pointer array has one result"
+    return None
+
+
+def size_obstacle(loop: MainLoop) -> str | None:
+    problem, config = loop.problem, loop.config
+    if problem.k == 0 or (config.split == 1 and may_overflow(problem)):
+        return "K is empty, or its sum could overflow"
+    if max(problem.m, problem.n, problem.k, tile_count(problem, config)) >= SIZE_LIMIT // 2:
+        return "its coordinates need sizes, and a number of tiles, below 2^30"
+    return None
+
+
+def stage_bytes(loop: MainLoop) -> int:
+    return _stage_bytes(loop, geometry(loop))
+
+
+def _stage_bytes(loop: MainLoop, spec: TmaSpec) -> int:
+    return loop.step_bytes(*((spec.padded_n, spec.tile_n) if spec.swap else (spec.tile_m, spec.padded_n)))
+
+
+def shared_memory(loop: MainLoop, spec: TmaSpec | None = None) -> int:
+    spec = spec or geometry(loop)
+    staging = 2 * spec.consumers * spec.mma_m * spec.subtile * stored_size(loop)
+    return spec.stages * _stage_bytes(loop, spec) + staging + BOOKKEEPING_BYTES
+
+
+def scratch_bytes(problem: Problem) -> int:
+    """For any tile, with room to align the descriptors."""
+    return _SCRATCH_PER_BLOCK * (2 * problem.device.sm_count + 1) * (problem.grouping is Grouping.POINTER_ARRAY)
+
+
+def _blocks_per_sm(loop: MainLoop, spec: TmaSpec) -> int:
+    return 2 if spec.consumers == 1 and 2 * shared_memory(loop, spec) <= loop.problem.device.shared_memory else 1
+
+
+def traits(loop: MainLoop) -> Traits:
+    spec = geometry(loop)
+    blocks = _blocks_per_sm(loop, spec)
+    resident = 2 if spec.pingpong else blocks
+    # Beside another tile's products, single stores are slower; and so they are from short rows.
+    single_stores = loop.config.split == 1 and store_vector(loop.problem, loop.problem.d, loop.problem.width) == 1
+    store_slowdown = single_stores * resident * (1 if spec.swap else max(1, 32 / spec.subtile))
+    surplus = -spec.mma_n % 64 if not spec.rhs_k_major and spec.mma_n > 32 else 0  # that whole boxes fetch
+    transposes = spec.via_registers and not loop.problem.weight_only
+    misfit = surplus / (spec.tile_m + spec.tile_n) + _THROUGH_REGISTERS * transposes
+    return Traits(_stage_bytes(loop, spec), resident, blocks, store_slowdown, misfit)
+
+
+def launch(loop: MainLoop, results: Results, promote: bool) -> Launch:
+    problem, config, a, b = loop.problem, loop.config, loop.a.read, loop.b.read
+    a_matrix, b_matrix = input_matrices(loop)
+    spec = geometry(loop)
+    # Whether a warp group has registers for all that its epilogue loads. C never fits.
+    vectors = results.operands.keys() & VECTORS
+    together = "c" not in results.operands and (max(spec.mma_m, spec.mma_n) <= 128 or len(vectors) <= 1)
+    spec = replace(
+        spec,
+        **spec_fields(problem, results.gated),
+        overlap_edges="c" not in results.operands,
+        promote=promote,
+        ieee=a.kind is ElementKind.F32_STRICT,
+        b_coding=b_matrix.coding if problem.weight_only else 0,
+        b_packing=b.kind.packing,
+        early_vectors=together and results.final and _holds_vectors(problem, spec),
+        loads_together=together,
+    )
+    in_array = problem.grouping is Grouping.POINTER_ARRAY
+    blocks = _blocks_per_sm(loop, spec) * problem.device.sm_count
+    if not in_array:  # whose sizes are only hints
+        blocks = minimum(blocks, tile_count(problem, config))
+    arguments = (
+        _source(problem, a, spec.a_block),
+        _source(problem, b, spec.b_block),
+        PointerArrays(Address(Place("workspace"), torch.uint8, True), a_matrix, b_matrix) if in_array else None,
+        block_scales(problem),
+        in_slices(extent_of(problem, results.d, results.width, a.depth), loop),
+        results.epilogue(staged=True),
+        tuple(_target(loop, results, name, up, spec.d_block) for name, up in results.outputs),
+        pdl_argument(loop, blocks, _PREFETCH_OF_LARGE_OPERANDS),
+        spec,
+    )
+    return launch_of(
+        problem.device,
+        "tma.kernel.tma_gemm",
+        arguments,
+        blocks,
+        warps=4,
+        streaming_stores=results.final and problem.d_bytes > _STREAMED_RESULTS,
+        instruction=None if a.kind.dtype.is_floating_point else INSTRUCTIONS.get(a.kind, "s8"),
+        width=spec.mma_n if spec.mma_n < spec.padded_n else None,
+        scratch_bytes=_SCRATCH_PER_BLOCK * in_array,
+        max_registers=_REGISTERS[spec.consumers],
+    )
+
+
+def _holds_vectors(problem: Problem, spec: TmaSpec) -> bool:
+    """Whether a warp group has registers to load the bias and scales before its main loop."""
+    vectors = [layout for name in VECTORS if (layout := getattr(problem, name))]
+    along_n = sum(bool(vector.row_stride if spec.swap else vector.col_stride) for vector in vectors)
+    busy = promotes(problem) or problem.arithmetic.math is MathPrecision.F32 or spec.via_registers
+    registers = spec.mma_m * spec.mma_n // 128 * (2 if busy else 1) + along_n * spec.mma_n // 4
+    plain = not any(vector.row_stride and vector.col_stride for vector in vectors)
+    return bool(vectors) and plain and registers <= _HELD_REGISTERS
+
+
+def _source(problem: Problem, x: Multiplicand, block: list[int]) -> Descriptor:
+    layout, shape = (x.layout, (x.rows, x.depth)) if x.k_major else (x.layout.transposed, (x.depth, x.rows))
+    if problem.weight_only and layout.dtype.itemsize == 1:
+        layout = layout._replace(dtype=torch.int8 if x.kind is ElementKind.S8 else torch.uint8)
+    elif not layout.dtype.is_floating_point:
+        layout = layout._replace(dtype=torch.float8_e4m3fn)  # until the instruction is replaced
+    located = Located(layout, x.place, problem.grouping is Grouping.POINTER_ARRAY)
+    view = descriptor_argument(
+        located, (problem.outer, problem.batch, *shape), block, problem.grouping is Grouping.DEPTH
+    )
+    return replace(view, round_tf32=x.kind is ElementKind.F32)
+
+
+def _target(loop: MainLoop, results: Results, name: str, up: bool, block: list[int]) -> Descriptor | None:
+    """None where TMA cannot store that output."""
+    problem, (layout, place, in_array) = loop.problem, results.operands[name]
+    ragged, size = problem.grouping is Grouping.ROWS, layout.dtype.itemsize
+    if results.store_vector(name) == 1 or (ragged and layout.batch_stride):
+        return None
+    if size == 1 and layout.dtype.is_floating_point:
+        layout = layout._replace(dtype=torch.uint8)  # the epilogue writes fp8 as bytes
+    shape = (problem.outer * slice_count(problem, loop.config), problem.batch, problem.m, results.width)
+    located = Located(layout, place.shifted(results.width * size) if up else place, in_array)
+    return descriptor_argument(located, shape, block, ragged)

@@ -1,0 +1,140 @@
+"""How the TMA backend cuts a tile: among warp groups, into TMA's boxes, and into the epilogue's subtiles."""
+
+from dataclasses import dataclass
+
+from ..kernels.parameters import RAGGED_ROWS, Spec
+from ..problem import ALIGNMENT, ceil_div, round_up
+from ..runtime.launch import Descriptor, Place
+from ..types import ActivationKind, ElementKind
+from .arguments import Located
+from .staging import MainLoop
+
+
+@dataclass(frozen=True)
+class TmaSpec(Spec):
+    tile_k: int = 0
+    stages: int = 0
+    swap: bool = False
+    pingpong: bool = False
+    consumers: int = 0  # warp groups that multiply
+    a_k_major: bool = True
+    b_k_major: bool = True
+    subtile: int = 0  # how much of the MMA's N is staged for one store
+    loop_subtiles: bool = False  # unrolled, the activation would overflow the instruction cache
+    via_registers: bool = False  # the M-side operand is widened or transposed on its way to `wgmma`
+    promote: bool = False
+    ieee: bool = False  # f32 multiply-adds in place of `wgmma`
+    b_coding: int = 0
+    b_packing: int = 1
+    # The epilogue's loads come as early as registers allow: before the main loop, together after it, or by subtile.
+    early_vectors: bool = False
+    loads_together: bool = False
+
+    @property
+    def parts(self) -> int:
+        """Warp groups that share a tile."""
+        return 1 if self.pingpong else self.consumers
+
+    @property
+    def mma_m(self) -> int:
+        """The rows of one part's accumulator."""
+        return (self.tile_n if self.swap else self.tile_m) // self.parts
+
+    @property
+    def mma_n(self) -> int:
+        return self.tile_m if self.swap else self.tile_n
+
+    @property
+    def padded_n(self) -> int:
+        """Triton's tensors are powers of two. The rest is left empty, and `wgmma` is narrowed in the PTX."""
+        return 1 << (self.mma_n - 1).bit_length()
+
+    @property
+    def subtiles(self) -> int:
+        return self.mma_n // self.halves // self.subtile
+
+    # The buffers, and the boxes that TMA fills them with, as (outer, batch, slow, fast).
+
+    @property
+    def rhs_k_major(self) -> bool:
+        return self.a_k_major if self.swap else self.b_k_major
+
+    @property
+    def rhs_box(self) -> int:
+        """How much of the MMA's N is in one box. Where that is contiguous, a box has at least 128 bytes of it."""
+        half = self.mma_n // self.halves
+        return half & -half if self.rhs_k_major else max(half & -half, min(64, self.padded_n))
+
+    @property
+    def rhs_boxes(self) -> int:
+        return ceil_div(self.mma_n, self.rhs_box)
+
+    @property
+    def a_stage(self) -> list[int]:
+        return self._block(self.padded_n if self.swap else self.mma_m, self.a_k_major)
+
+    @property
+    def b_stage(self) -> list[int]:
+        return self._block(self.mma_m if self.swap else self.padded_n, self.b_k_major, self.b_packing)
+
+    @property
+    def a_block(self) -> list[int]:
+        return self._block(self.rhs_box if self.swap else self.mma_m, self.a_k_major)
+
+    @property
+    def b_block(self) -> list[int]:
+        return self._block(self.mma_m if self.swap else self.rhs_box, self.b_k_major, self.b_packing)
+
+    @property
+    def d_block(self) -> list[int]:
+        return [1, 1, self.subtile, self.mma_m] if self.swap else [1, 1, self.mma_m, self.subtile]
+
+    def _block(self, rows: int, k_major: bool, packing: int = 1) -> list[int]:
+        return [1, 1, rows, self.tile_k // packing] if k_major else [1, 1, self.tile_k, rows]
+
+
+def geometry(loop: MainLoop) -> TmaSpec:
+    """The fields that decide whether a config fits, and what it costs."""
+    problem, config, b = loop.problem, loop.config, loop.b.read
+    gated, looped = problem.gated and loop.is_final, problem.activation is ActivationKind.GELU and loop.is_final
+    mma_m, mma_n = config.mma_shape
+    # The largest tiles need the shared memory for their stages.
+    nbytes = 128 if mma_m * mma_n <= 128 * 128 * (1 if config.pingpong else config.warps // 4) else 64
+    width = mma_n // 2 if gated else mma_n
+    return TmaSpec(
+        config.tile_m,
+        config.tile_n,
+        gated=gated,
+        tile_k=config.tile_k,
+        stages=config.stages,
+        swap=config.swap,
+        pingpong=config.pingpong,
+        consumers=config.warps // 4,
+        a_k_major=loop.a.read.k_major,
+        b_k_major=b.k_major,
+        subtile=min(width & -width, nbytes // stored_size(loop), 64 if looped else 128),
+        loop_subtiles=looped,
+        via_registers=problem.weight_only or (b.kind is ElementKind.F32 and not b.k_major),
+    )
+
+
+def stored_size(loop: MainLoop) -> int:
+    return loop.problem.d.dtype.itemsize if loop.is_final else 4
+
+
+def descriptor_argument(located: Located, shape: tuple[int, ...], block: list[int], ragged: bool) -> Descriptor:
+    """TMA's view of a row-major operand of shape (outer, batch, rows, columns). `kernels.tma.descriptors` explains
+    `ragged`, and how the kernel replaces the guess made here for a pointer array."""
+    (dtype, leading, _, batch_stride, outer_stride, _), place, in_array = located
+    many, vector = RAGGED_ROWS.value, ALIGNMENT // dtype.itemsize
+    if in_array:
+        length = round_up(shape[-1], vector)
+        return Descriptor(
+            Place("workspace"), (many, many, many, length), (many * vector, vector, length, 1), dtype, (*block,)
+        )
+    strides = (outer_stride, batch_stride, leading, 1)
+    dimensions = [(size, stride) if stride else (1, leading) for size, stride in zip(shape, strides, strict=True)]
+    if ragged:
+        dimensions[:3] = (many + 1, 2**64 // many - leading), (many + 1, leading), (many, leading)
+    sizes, steps = zip(*dimensions, strict=True)
+    return Descriptor(place, sizes, steps, dtype, tuple(block))

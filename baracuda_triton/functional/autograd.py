@@ -1,0 +1,206 @@
+"""The three ways of a call: straight to a launch, the same under autograd, or through the registered operator."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import NotSupportedError
+from ..problem import Operands
+from ..problem.operands import DIFFERENTIABLE, INPUTS
+from ..problem.overlap import check_memory
+from .arguments import (
+    Fields,
+    Options,
+    Tensors,
+    View,
+    as_matrices,
+    call_operator,
+    check_tensor,
+    checked_options,
+    real_number,
+    untransposed,
+    unwrap,
+)
+from .eager import Purpose, find_call
+from .gradients import Gradients, activate, check_differentiable, inside_groups, refuse_gradient
+from .meta import check_out, signature_of
+from .modes import autocast, is_autocasting, is_differentiating, is_eager, is_watched, without_autocast
+
+_PRECISION = Options._fields.index("precision")
+_is_grad_enabled = torch.is_grad_enabled
+_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+
+
+def multiply(
+    tensors: Fields, alpha: float, beta: float, options: Fields, out: Tensor | None = None, view: View = ""
+) -> Tensor:
+    """The product of anything that a user may pass."""
+    if type(alpha) is not float or type(beta) is not float:
+        alpha, beta = real_number("alpha", alpha), real_number("beta", beta)
+    watched = is_watched()
+    if (watched or is_autocasting()) and out is None:
+        tensors = autocast(tensors, options[_PRECISION])
+    if not watched and (result := _directly(tensors, alpha, beta, options, out, view)) is not None:
+        return result
+
+    if isinstance(tensors[0], Tensor) and tensors[0].is_nested and out is None and not view:
+        return _of_nested(Operands(*tensors), alpha, beta, options)
+    operands, alpha, unwrapped = unwrap(tensors, alpha, checked_options(options), view)
+    if out is not None:
+        check_tensor("out", out)
+        if _is_grad_enabled() and any(x is not None and x.requires_grad for x in (*operands, out)):
+            refuse_gradient("through out=")
+    for x in (*operands, out) if not watched else ():  # torch itself would crash in a copy
+        check_memory(x)
+    operands, added = as_matrices(operands, unwrapped, view)
+    if watched or (result := _directly(operands[: len(INPUTS)], alpha, beta, unwrapped, None, "")) is None:
+        with without_autocast(None if out is None else operands.a):
+            result = _through_operator(operands, alpha, beta, unwrapped)
+    if added:
+        result = result.squeeze(added)
+    if out is None:
+        return result
+    check_out(out, result.shape, result.dtype, result.device)
+    return out.copy_(result)
+
+
+def _directly(
+    tensors: Fields, alpha: float, beta: float, options: Fields, out: Tensor | None, view: View
+) -> Tensor | None:
+    purpose: Purpose = "train" if _is_grad_enabled() else "run"
+    found = find_call(tensors if out is None else (*tensors, out), alpha, beta, options, purpose, view)
+    if found is None:
+        return None
+    call, addresses = found
+    if out is not None:
+        assert call.in_place
+        if not call.in_place.allows(addresses) or (out.is_inference() and not torch.is_inference_mode_enabled()):
+            return None
+        call.run(addresses, alpha, beta, out)
+        torch.autograd.graph.increment_version(out)
+        return out
+    if not call.shared.tracked:
+        return call.run(addresses, alpha, beta)
+    if call.gradients is None:
+        call.gradients = Gradients(Operands(*tensors), call.shared.options, multiply)
+    results = _record(
+        *tensors[: len(DIFFERENTIABLE)], (tensors, alpha, beta, call.gradients, True, call.run, addresses)
+    )
+    return results[0] if call.wide else results
+
+
+def _through_operator(operands: Tensors, alpha: float, beta: float, options: Options) -> Tensor:
+    """B stays as it is stored, so that both routes save the same tensors: a checkpoint may recompute by the other."""
+    if hasattr(operands.a, "device_mesh") or hasattr(operands.b, "device_mesh"):
+        from .dtensor import multiply_sharded  # it imports DTensor, which is slow to import
+
+        return multiply_sharded(operands, alpha, beta, options)
+    return (_transformed if is_differentiating() else call_operator)(operands, alpha, beta, options)
+
+
+def _of_nested(operands: Tensors, alpha: float, beta: float, options: Fields) -> Tensor:
+    """The rows of all of a nested tensor's members, as one product."""
+    a, rest = operands.a, operands[1 : len(INPUTS)]
+    shared = all(getattr(x, "ndim", 0) < 2 for x in (operands.c, operands.bias, operands.scale_a))
+    ragged_k = a.layout is torch.jagged and a._ragged_idx == a.dim() - 1
+    if not shared or getattr(operands.b, "ndim", 0) != 2 or operands.offs is not None or a.dim() < 3 or ragged_k:
+        raise NotSupportedError(
+            "this product of a nested tensor is not supported: its last dimension must be regular, "
+            "b one matrix, and c, bias and scale_a at most vectors"
+        )
+    if a.layout is torch.jagged:
+        values = multiply((a.values(), *rest), alpha, beta, options)
+        lengths = a._maybe_min_seqlen, a._maybe_max_seqlen  # attention would wait for the GPU to find them again
+        return torch.nested.nested_tensor_from_jagged(values, a.offsets(), a.lengths(), a._ragged_idx, *lengths)
+    members = a.unbind()
+    rows = [x.flatten(0, -2) for x in members]
+    results = multiply((torch.cat(rows), *rest), alpha, beta, options).split([len(x) for x in rows])
+    return torch.nested.as_nested_tensor([y.unflatten(0, x.shape[:-1]) for x, y in zip(members, results, strict=True)])
+
+
+class Product(torch.autograd.Function):
+    """The autograd node of both eager calls and the operators. The preactivation, if kept, is a second result."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        """The differentiable inputs; then, as one tuple: all the inputs, alpha, beta, `Gradients`, whether the
+        preactivation is this node's alone, and `run` with its first argument."""
+        tensors, alpha, beta, gradients, owns, run, first = arguments[-1]
+        results = run(first, alpha, beta)
+        kept = type(results) is tuple
+        x = results[1] if kept else results if gradients.options.activation else None
+        ctx.save_for_backward(x, *gradients.to_save(tensors, ctx.needs_input_grad))
+        ctx.set_materialize_grads(False)
+        ctx.recipe = gradients, alpha, beta, owns and kept
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, of_result: Tensor | None, of_preactivation: Tensor | None = None) -> Any:
+        gradients, alpha, beta, owns = ctx.recipe
+        x, *saved = ctx.saved_tensors
+        grad = of_result
+        if x is not None and grad is not None:
+            spent = owns and is_eager(grad) and type(x) is Tensor and not _keeps_graph()
+            grad = gradients.through_activation(grad, x, in_place=spent)
+        if of_preactivation is not None:
+            grad = of_preactivation if grad is None else grad + of_preactivation
+        if grad is None:
+            return (None,) * len(ctx.needs_input_grad)
+        return *gradients.of_inputs(grad, of_result, saved, alpha, beta, ctx.needs_input_grad), None
+
+
+# `Product.apply` without its preparations for torch.func, which direct calls are never under.
+_record = super(torch.autograd.Function, Product).apply
+
+
+def _transformed(operands: Tensors, alpha: float, beta: float, options: Options) -> Tensor:
+    """The part that is linear in each operand is ours, and torch differentiates the activation."""
+    signature = signature_of(untransposed(operands, options), alpha, beta, options)
+    if any(x is not None and x.requires_grad for x in operands):
+        check_differentiable(operands, signature.dtype)
+    if not options.nonlinear:
+        return Multilinear.apply(alpha, beta, options, *operands)
+    wide = torch.float64 if signature.dtype is torch.float64 else torch.float32
+    x = Multilinear.apply(alpha, beta, options._replace(activation=None, gated=False, out_dtype=wide), *operands)
+    result = activate(x, options)
+    if (inside := inside_groups(x, operands.offs, signature.grouping)) is not None:
+        result = torch.where(inside, result, 0 if options.gated else x)
+    return result.to(signature.dtype)
+
+
+class Multilinear(torch.autograd.Function):
+    """A product with no activation, in the form that `torch.func` and forward mode need."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(alpha: float, beta: float, options: Options, *tensors: Any) -> Tensor:
+        return call_operator(Operands(*tensors), alpha, beta, options)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Fields, output: Tensor) -> None:
+        ctx.alpha, ctx.beta, ctx.options, *tensors = inputs
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*tensors)
+        ctx.save_for_forward(*tensors)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
+        if grad is None:
+            return (None,) * len(ctx.needs_input_grad)
+        operands, wanted = Operands(*ctx.saved_tensors), ctx.needs_input_grad[3:]
+        gradients = Gradients(operands, ctx.options, multiply)
+        found = gradients.of_inputs(grad, grad, gradients.to_save(operands, wanted), ctx.alpha, ctx.beta, wanted)
+        return None, None, None, *found, *[None] * (len(operands) - len(found))
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Tensor:
+        operands, tangent = Operands(*ctx.saved_tensors), Operands(*tangents[3:])
+        if tangent.scale_a is not None or tangent.scale_b is not None:
+            refuse_gradient("for a scale")
+        along_a = torch.zeros_like(operands.a) if tangent.a is None else tangent.a
+        terms = [operands._replace(a=along_a, c=tangent.c, bias=tangent.bias)]
+        terms += [operands._replace(b=tangent.b, c=None, bias=None)] if tangent.b is not None else []
+        first, *others = (Multilinear.apply(ctx.alpha, ctx.beta, ctx.options, *term) for term in terms)
+        return sum(others, first)

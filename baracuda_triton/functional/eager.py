@@ -1,0 +1,240 @@
+"""Eager calls on plain tensors. A warm one costs one key, one lookup, one allocation and the plan's launch.
+
+A key is split into facts and numbers. New numbers with known facts, as when a layer meets a new row count, replay the
+checks and the lowering that were traced for others: see `runtime.tracing`.
+"""
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..errors import InvalidProblemError
+from ..packing import Packed
+from ..planner import PlanCache
+from ..planner.outline import outline_of
+from ..planner.plan import select_plan
+from ..planner.warming import load_in_model
+from ..problem import ALIGNMENT, Device, Operands, device_for
+from ..problem.operands import INPUTS
+from ..problem.overlap import Window, has_memory, overlap, overlaps_itself
+from ..runtime.launch import Runner, stream_reader
+from ..runtime.tracing import Traced
+from ..types import PlanPreference
+from .arguments import (
+    Fields,
+    Options,
+    View,
+    as_matrices,
+    checked_options,
+    precision_switch,
+    stored,
+    untransposed,
+    unwrap,
+    with_precision,
+)
+from .gradients import check_differentiable
+from .layout import NeedsCopyError, TensorMeta, problem_of_tensors
+from .meta import Sizes, check_out, signature_of
+
+PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
+# What a call is for: its result; that and its preactivation; whatever autograd will need; or only its signature.
+Purpose = Literal["run", "keep", "train", "check"]
+Allocator = Callable[[Sizes, Sizes, torch.dtype], Tensor]  # sizes and strides must be exactly `tuple`s
+
+_NULL = -1  # among the facts, in place of an alignment
+_calls: PlanCache["Call | Literal[False]"] = PlanCache(50_000)  # of about 2 KB each
+_descriptions: PlanCache[tuple[Fields, Traced]] = PlanCache()  # by facts
+
+
+class Call:
+    """Everything about a product but its addresses, alpha and beta. It holds no tensor."""
+
+    __slots__ = ("gradients", "in_place", "launch", "result", "shared", "signature", "wide", "workspace_bytes")
+
+    def __init__(self, shared: "Shared", result: Any, wide: Any, signature: Any, planned: Any) -> None:
+        self.shared, self.result, self.wide, self.signature = shared, result, wide, signature
+        self.gradients: Any = None  # autograd's, once it has asked
+        self.in_place: InPlace | None = None
+        self.launch: Runner = _launch_nothing
+        self.workspace_bytes = 0
+        if planned:
+            problem, outline, loops, steps = planned
+            plan = select_plan(problem, outline, shared.preference)
+            self.launch = load_in_model(plan, shared.preference)
+            self.workspace_bytes = plan.workspace_bytes
+            if loops:
+                self.launch = functools.partial(_launch_in_loops, self.launch, loops, steps)
+
+    def run(self, addresses: list[int], alpha: float, beta: float, result: Any = None) -> Any:
+        """The result, with the preactivation if that is kept. A `result` that is given is written in place."""
+        _, _, _, _, allocate, stream = self.shared
+        if result is None:
+            result = allocate(*self.result)
+            addresses.append(result.data_ptr())
+        if self.wide:
+            result = result, allocate(*self.wide)
+        addresses.append(result[1].data_ptr() if self.wide else 0)
+        workspace = 0
+        if self.workspace_bytes:
+            held = allocate((self.workspace_bytes,), (1,), torch.uint8)  # once freed, only later work can reuse it
+            workspace = held.data_ptr()
+        self.launch(stream(), workspace, alpha, beta, addresses)
+        return result
+
+
+class Shared(NamedTuple):
+    """What calls with the same facts share."""
+
+    options: Options
+    preference: PlanPreference
+    tracked: bool  # by autograd
+    as_given: bool  # the tensors are the operands, with no unpacking or views between
+    allocate: Allocator
+    stream: Callable[[], int]
+
+
+def find_call(
+    tensors: Fields, alpha: float, beta: float, options: Fields, purpose: Purpose, view: View = ""
+) -> tuple[Call, list[int]] | None:
+    """The call and its operands' addresses; None unless all are plain tensors in memory, packed or not.
+
+    `tensors` are the inputs, and then `out` if there is one.
+    """
+    training = purpose == "train"
+    facts: list[Any] = [options, view, purpose, alpha == 1.0, beta == 0.0, beta == 1.0]
+    numbers: list[int] = []
+    addresses = []
+    try:
+        for t in tensors:
+            if t is None:
+                facts.append(None)
+                addresses.append(0)
+                continue
+            if type(t) not in PLAIN_TYPES:
+                if type(t) is not Packed or type(t.data) not in PLAIN_TYPES:
+                    return None
+                facts += (t.kind, t.dim, t.length)
+                t = t.data
+            address, strides, dtype = t.data_ptr(), t.stride(), t.dtype
+            if t.is_neg() or (t.storage_offset() and not has_memory(t)):
+                return None
+            if dtype is torch.float32:
+                facts.append(precision_switch("cuda", "matmul"))
+            facts += (len(strides), dtype, t.device, address % 16 if address else _NULL, training and t.requires_grad)
+            numbers += t.shape
+            numbers += strides
+            addresses.append(address)
+        key = (tuple(facts), tuple(numbers))
+        call = _calls.get(key)
+    except (RuntimeError, TypeError):  # a tensor with no strided storage, or an option that cannot be hashed
+        return None
+    if call is None:
+        interned, describe = _descriptions.get(key[0]) or _descriptions.keep(key[0], (key[0], Traced()))
+        description = describe(numbers, _describe, tensors, alpha, beta, options, purpose, view)
+        call = Call(*description) if description else False
+        if call and len(tensors) > len(INPUTS):
+            call.in_place = InPlace(tensors, beta)
+        _calls.keep((interned, key[1]), call)
+    return (call, addresses) if call else None
+
+
+def _describe(
+    numbers: Sequence[int], tensors: Fields, alpha: float, beta: float, fields: Fields, purpose: Purpose, view: View
+) -> Fields:
+    """The arguments of a `Call`, or none. Of the tensors it reads only their facts: their numbers may be symbols."""
+    real, _, options = unwrap(tensors, alpha, checked_options(fields), view)
+    left, metas = iter(numbers), {}
+    for name, x in real.present().items():
+        shape, strides = (tuple(itertools.islice(left, x.dim())) for _ in range(2))
+        if x.is_meta or not (x.data_ptr() or 0 in shape):
+            return ()
+        metas[name] = TensorMeta(shape, strides, x.dtype, x.device, x.data_ptr() % ALIGNMENT == 0)
+    out, offs = metas.pop("d", None), metas.get("offs")
+    if offs and offs.dim() == 1 and offs.shape[0] > 1 and offs.strides[0] != 1:
+        return ()
+    try:
+        operands, added = as_matrices(Operands(**metas), options, view)
+    except NeedsCopyError:
+        return ()
+    operands, home = untransposed(operands, options), real.a.device
+    signature = signature_of(operands, alpha, beta, with_precision(options))
+    tracked = purpose == "train" and any(x.requires_grad for x in real.present().values())
+    if tracked:
+        check_differentiable(real, signature.dtype)
+    as_given = not (added or view or any(type(x) is Packed for x in tensors))
+    if tracked and not as_given:  # autograd must see the conversions
+        return ()
+
+    shape = tuple(size for dim, size in enumerate(signature.shape, -len(signature.shape)) if dim not in added)
+    result = TensorMeta.dense(shape, signature.dtype, home)
+    if out:
+        check_out(out, shape, signature.dtype, home)
+    keeps = purpose == "keep" or (tracked and options.needs_preactivation)
+    wide = TensorMeta.dense(signature.wide_shape, signature.dtype, home) if keeps else None
+    operands = operands._replace(d=functools.reduce(TensorMeta.unsqueeze, added, out or result), preactivation=wide)
+    planned = None
+    if purpose != "check" and 0 not in signature.shape:
+        read = operands._replace(offs=None, c=operands.c if beta else None).present()
+        problem, *loops = problem_of_tensors(signature, options, alpha, beta, read)
+        planned = problem, outline_of(problem), *loops
+    device, preference = device_for(home), PlanPreference(batch_invariant=bool(options.batch_invariant))
+    shared = Shared(options, preference, tracked, as_given, allocator(device), stream_reader(device))
+    return shared, result[:3], wide and wide[:3], signature if purpose == "check" else None, planned
+
+
+class InPlace:
+    """Whether a launch may write straight into `out`, wherever a call's tensors lie."""
+
+    def __init__(self, tensors: Fields, beta: float) -> None:
+        *inputs, out = (None if x is None else Window.of(stored(x)) for x in tensors)
+        assert out is not None
+        if overlaps_itself(out):
+            raise InvalidProblemError(f"out overlaps itself: shape {out.shape}, strides {out.strides}")
+        self._out, self._out_bytes = out, out.nbytes
+        # For each input: its index, its window, the bytes that it spans, and whether it may be `out` itself.
+        self._reads = [
+            (index, x, x.nbytes, name == "c" and x[1:] == out[1:])
+            for index, (name, x) in enumerate(zip(INPUTS, inputs, strict=True))
+            if x and (name != "c" or beta)
+        ]
+
+    def allows(self, addresses: list[int]) -> bool:
+        start = addresses[-1]
+        for index, window, nbytes, may_be_out in self._reads:
+            address = addresses[index]
+            near = start - nbytes < address < start + self._out_bytes and not (may_be_out and address == start)
+            if near and overlap(window._replace(address=address), self._out._replace(address=start)):
+                return False
+        return True
+
+
+def allocator(device: Device) -> Allocator:
+    """The entry to torch's allocator that its compiled graphs use. It takes a third of `torch.empty`'s time."""
+    shortcuts: Any = torch._C._dynamo.guards
+    if device.ordinal is None:
+        return shortcuts._empty_strided_cpu
+    if torch.cuda.device_count() == 1:
+        return shortcuts._empty_strided_cuda
+
+    def allocate(shape: Sizes, strides: Sizes, dtype: torch.dtype) -> Tensor:
+        if torch._C._cuda_getDevice() == device.ordinal:
+            return shortcuts._empty_strided_cuda(shape, strides, dtype)
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device.torch_device)
+
+    return allocate
+
+
+def _launch_nothing(*_: Any) -> None:
+    """An empty result needs no kernel."""
+
+
+def _launch_in_loops(launch: Runner, loops: Sizes, steps: Sequence[Sizes], *arguments: Any) -> None:
+    *leading, addresses = arguments
+    for index in itertools.product(*map(range, loops)):
+        moved = [start + sum(map(operator.mul, index, step)) for start, step in zip(addresses, steps, strict=True)]
+        launch(*leading, moved)  # type: ignore[call-arg]

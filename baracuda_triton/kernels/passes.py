@@ -1,0 +1,82 @@
+"""The kernels that run before and after a main loop: packing an operand, and reducing partial sums."""
+
+import triton
+import triton.language as tl
+
+from .addressing import pointers, select_matrix
+from .conversions import nibbles_to_bytes, round_to_tf32, widen
+from .epilogue import write_results
+from .parameters import S4, U4, Epilogue, Extent, Matrix
+from .pdl import launch_dependents, wait_for_previous, wait_with
+from .pointer import main_loop, tile_columns
+from .schedule import LANES, count_tiles, first_cursor, locate
+
+
+@triton.jit
+def pack(source: Matrix, target: Matrix, extent: Extent, plane_stride: tl.tensor, spec: tl.constexpr) -> None:
+    """Copy an m x n matrix. The target's rows are contiguous, and `extent.k` long with their padding of zeros.
+
+    4-bit values become bytes, and fp8 becomes f16 if the target is not fp8.
+    With `plane_stride`, f32 values become three bf16 parts that far apart.
+    """
+    work, _ = locate(tl.program_id(0), first_cursor(), extent, None, spec)
+    wait_with(work, spec)
+    launch_dependents(spec)
+    i = tl.arange(0, spec.tile_m)[:, None]
+    j = tl.arange(0, spec.tile_n)[None, :]
+    origin = pointers(select_matrix(source, work), work.row, work.col, i, j)
+    values = tl.load(origin, mask=(i < work.rows) & (j < work.cols), other=0)
+    if source.coding == S4 or source.coding == U4:
+        values = nibbles_to_bytes(values, source.coding)
+    elif source.coding != target.coding:
+        values = widen(values, source.coding, tl.float16, False)
+    if spec.round_tf32:
+        values = round_to_tf32(values)
+
+    destination = pointers(select_matrix(target, work), work.row, work.col, i, j)
+    inside = (i < work.rows) & (j < extent.k - work.col)
+    if plane_stride is None:
+        tl.store(destination, values, mask=inside)
+    else:
+        # Within this range no part, and no product of parts, overflows or underflows. NaN marks the rest.
+        size = tl.abs(values)
+        values = tl.where((size == 0) | ((size >= 2.0**-50) & (size <= 2.0**48)), values, float("nan"))
+        for _ in tl.static_range(3):
+            part = values.to(tl.bfloat16)
+            tl.store(destination, part, mask=inside)
+            values -= part.to(tl.float32)
+            destination += plane_stride
+
+
+@triton.jit
+def reduce(
+    partials: Matrix, slices: tl.tensor, a: Matrix, b: Matrix, extent: Extent, epilogue: Epilogue, spec: tl.constexpr
+) -> None:
+    """Add up partial results in a fixed order, and apply the epilogue.
+
+    Given A and B, it computes from them any element that came out as NaN: that is how split f32 marks values
+    that bf16 parts cannot carry.
+    """
+    lanes = tl.arange(0, LANES)
+    if spec.grouping != "none":
+        wait_for_previous(spec)
+        if tl.program_id(0) >= count_tiles(extent, lanes, spec):
+            return
+    work, _ = locate(tl.program_id(0), first_cursor(), extent, lanes, spec)
+    wait_with(work, spec)
+    launch_dependents(spec)
+    i = tl.arange(0, spec.tile_m)[:, None]
+    j, j_inside = tile_columns(work, spec)
+    source = pointers(select_matrix(partials, work), work.row, work.col, i, j[None, :])
+    inside = (i < work.rows) & j_inside[None, :]
+    acc = tl.load(source, mask=inside, other=0)
+    if spec.accumulator == "int32":
+        acc = acc.to(tl.int64)
+    if a is None:
+        for first in tl.range(1, slices, 4):
+            for offset in tl.static_range(4):  # four loads in flight
+                source += partials.outer_stride
+                acc += tl.load(source, mask=inside & (first + offset < slices), other=0)
+    elif tl.max((acc != acc).to(tl.int32)) > 0:
+        acc = tl.where(acc == acc, acc, main_loop(a, b, None, extent, work, spec))
+    write_results(acc, epilogue, work, spec)

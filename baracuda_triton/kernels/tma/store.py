@@ -1,0 +1,158 @@
+"""The consumers' epilogue: accumulators are cut into subtiles, which are stored through two staging buffers."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
+
+from ..addressing import halves, shifted, store_tile
+from ..epilogue import apply_loading, apply_storing, load_operands
+from ..parameters import Epilogue, Output, Work
+from .descriptors import Origin, corner
+from .pipeline import async_store, barrier, row_layout
+
+
+@gluon.jit
+def early_vectors(zeros: gl.tensor, epilogue: Epilogue, work: Work, spec: gl.constexpr) -> gl.tuple:
+    """Each subtile's scales and bias. Loaded after the main loop, they would queue behind the next tile's stages."""
+    i, j = indices(cut(zeros, spec)[0])
+    vectors = ()
+    for index in gl.static_range(gl.constexpr(spec.subtiles)):
+        vectors += (load_operands(epilogue.loading, work_of(work, index, spec), i, j, spec),)
+    return vectors
+
+
+@gluon.jit
+def write_part(
+    acc: gl.tensor,
+    vectors: gl.tuple,
+    epilogue: Epilogue,
+    descriptors: gl.tuple,
+    origin: Origin,
+    work: Work,
+    staging: gl.shared_memory_descriptor,
+    stores: gl.tensor,
+    consumer: gl.constexpr,
+    spec: gl.constexpr,
+) -> gl.tensor:
+    """Evaluate and store a consumer's accumulator. `stores` counts its subtiles, to alternate the buffers."""
+    cuts = cut(acc, spec)
+    subtiles = ()
+    for index in gl.static_range(gl.constexpr(spec.subtiles)):
+        subtile = (cuts[index], cuts[spec.subtiles + index]) if spec.gated else (cuts[index],)
+        if spec.loads_together:  # before the first barrier, so that they are all in flight
+            subtile = _inputs(subtile, vectors[index] if spec.early_vectors else None, epilogue, work, index, spec)
+        subtiles += (subtile,)
+    own: gl.constexpr = 2 * consumer
+    if spec.loop_subtiles:
+        for turn in range(len(subtiles)):
+            subtile = pick(subtiles, turn, 0)
+            stores = _write_subtile(subtile, epilogue, descriptors, origin, work, turn, staging, own, stores, spec)
+    else:
+        for index in gl.static_range(len(subtiles)):
+            stores = _write_subtile(
+                subtiles[index], epilogue, descriptors, origin, work, index, staging, own, stores, spec
+            )
+    return stores
+
+
+@gluon.jit
+def _inputs(
+    acc: gl.tuple, vectors: gl.tuple, epilogue: Epilogue, work: Work, index: gl.tensor, spec: gl.constexpr
+) -> gl.tuple:
+    at = work_of(work, index, spec)
+    i, j = indices(acc[0])
+    loaded = load_operands(epilogue.loading, at, i, j, spec) if vectors is None else vectors
+    return apply_loading(epilogue, acc, loaded, at)
+
+
+@gluon.jit
+def _write_subtile(
+    subtile: gl.tuple,
+    epilogue: Epilogue,
+    descriptors: gl.tuple,
+    origin: Origin,
+    work: Work,
+    index: gl.tensor,
+    staging: gl.shared_memory_descriptor,
+    own: gl.constexpr,
+    stores: gl.tensor,
+    spec: gl.constexpr,
+) -> gl.tensor:
+    inputs = subtile if spec.loads_together else _inputs(subtile, None, epilogue, work, index, spec)
+    at = work_of(work, index, spec)
+    results = apply_storing(epilogue, inputs, at)
+    for output in gl.static_range(len(results)):
+        buffer = staging.index(own + (stores + output) % 2)
+        _store(results[output], epilogue.outputs[output], descriptors[output], origin, at, buffer)
+    return stores + len(results)
+
+
+@gluon.jit
+def _store(
+    values: gl.tensor,
+    output: Output,
+    descriptor: tma.tensor_descriptor,
+    origin: Origin,
+    work: Work,
+    buffer: gl.shared_memory_descriptor,
+) -> None:
+    """Store through TMA, or through pointers where the matrix has no descriptor."""
+    tile = buffer.reshape((values.shape[0], values.shape[1]))
+    tma.store_wait(0 if descriptor is None else 1)
+    barrier()
+    tile.store(values)
+    if descriptor is None:
+        layout: gl.constexpr = row_layout(values.shape[1], output.matrix.vector)
+        i = gl.arange(0, values.shape[0], gl.SliceLayout(1, layout))[:, None]
+        j = gl.arange(0, values.shape[1], gl.SliceLayout(0, layout))[None, :]
+        barrier()
+        store_tile(output.matrix, tile.load(layout), work, output.up, i, j)
+    else:
+        fence_async_shared()
+        barrier()
+        # A subtile beyond the edge is moved back to it, as its corner may have passed 2^31.
+        row, col = work.row + gl.minimum(work.rows, 0), work.col + gl.minimum(work.cols, 0)
+        async_store(descriptor, corner(origin, row, col), buffer)
+
+
+@gluon.jit
+def cut(acc: gl.tensor, spec: gl.constexpr) -> gl.tuple:
+    """Subtiles of D's orientation, in order. The cuts fall between registers, so they cost nothing."""
+    if acc.shape[1] > spec.subtile:
+        left, right = halves(acc)
+        return cut(left, spec) + cut(right, spec)
+    else:
+        return (acc.permute(1, 0) if spec.swap else acc,)
+
+
+@gluon.jit
+def work_of(work: Work, index: gl.tensor, spec: gl.constexpr) -> Work:
+    return shifted(work, index * spec.subtile if spec.swap else 0, 0 if spec.swap else index * spec.subtile)
+
+
+@gluon.jit
+def indices(subtile: gl.tensor) -> gl.tuple:
+    i = gl.arange(0, subtile.shape[0], gl.SliceLayout(1, subtile.type.layout))
+    j = gl.arange(0, subtile.shape[1], gl.SliceLayout(0, subtile.type.layout))
+    return i[:, None], j[None, :]
+
+
+@gluon.jit
+def pick(subtiles: gl.tuple, index: gl.tensor, first: gl.constexpr) -> gl.tuple:
+    """`subtiles[index]`, by branches: registers have no index."""
+    if first == len(subtiles) - 1:
+        picked = subtiles[first]
+    elif index == first:
+        picked = _copied(subtiles[first])
+    else:
+        picked = pick(subtiles, index, first + 1)
+    return picked
+
+
+@gluon.jit
+def _copied(tiles: gl.tuple) -> gl.tuple:
+    """A copy that must stay in its branch. The compiler would turn a plain one into a select for every value."""
+    copies = ()
+    for half in gl.static_range(len(tiles)):
+        copies += (gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [tiles[half]], tiles[half].dtype, False, 1),)
+    return copies

@@ -1,0 +1,76 @@
+"""A problem taken apart, so that all the calls of one layer share their selection and their lowering."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ..problem import ALIGNMENT, DECLARED, Grouping, Layout, Operands, Problem
+
+_TYPICAL_STRIDE, _HUGE_STRIDE = 1024, 2**34
+_SIZES = ("m", "n", "k", "batch", "outer")
+
+
+class Outline(NamedTuple):
+    form: Problem  # with no sizes, and of each stride only what a kernel is chosen by
+    numbers: tuple[int, ...]  # what the form leaves out
+    axis: str  # "m" or "k": the size that a layer's rows change
+    size: int  # along that axis
+    layer: tuple[Any, ...]  # the form, and the other sizes
+
+    def problem_at(self, size: Any) -> Problem:
+        """What selection sees of this layer at a size, or an array of them: it does not depend on the present one."""
+        sizes: dict[str, Any] = dict(zip(_SIZES, self.numbers, strict=False))
+        return self.form._replace(**sizes | {self.axis: size})
+
+
+def outline_of(problem: Problem) -> Outline:
+    numbers, layouts = [getattr(problem, name) for name in _SIZES], {}
+    for name, layout in problem.layouts.present().items():
+        strides = [_stand_in(stride, layout.dtype.itemsize) for stride in layout.strides]
+        numbers += [stride for stride, kind in zip(layout.strides, strides, strict=True) if kind > 1]
+        layouts[name] = Layout(layout.dtype, *strides, layout.aligned)  # type: ignore[call-arg,arg-type]
+    form = problem._replace(m=0, n=0, k=0, batch=0, outer=0, layouts=Operands(**layouts))
+    return _along(row_axis(problem), form, tuple(numbers))
+
+
+def along_m(outline: Outline) -> Outline:
+    return outline if outline.axis == "m" else _along("m", outline.form, outline.numbers)
+
+
+def _along(axis: str, form: Problem, numbers: tuple[int, ...]) -> Outline:
+    others = (axis if name == axis else size for name, size in zip(_SIZES, numbers, strict=False))
+    return Outline(form, numbers, axis, numbers[_SIZES.index(axis)], (form, *others))
+
+
+def problem_from(form: Problem, numbers: Sequence[int]) -> Problem:
+    """The inverse of `outline_of`."""
+    left = iter(numbers)
+    sizes: dict[str, Any] = {name: next(left) for name in _SIZES}
+    layouts = (
+        x and Layout._make([x.dtype, *(next(left) if y > 1 else y for y in x.strides), x.aligned]) for x in form.layouts
+    )
+    return form._replace(**sizes, layouts=Operands._make(layouts))
+
+
+def row_axis(problem: Problem) -> str:
+    """A layer's rows are M, but K in the gradients of its parameters, whose A is column-major or a single row."""
+    summed = (problem.m == 1 or problem.a.col_stride != 1) and problem.k > 1
+    return "k" if summed and problem.grouping in (Grouping.NONE, Grouping.DEPTH) else "m"
+
+
+def with_rows(problem: Problem, axis: str, size: int) -> Problem:
+    """The problem that the same layer makes of another number of rows."""
+    layouts: dict[str, Any] = {}
+    for name, layout in problem.layouts.present().items() if getattr(problem, axis) == 1 else ():
+        rows, columns = problem.shape_of(name)  # a single row has no stride to keep, so more are taken to be dense
+        if DECLARED[name].is_matrix and layout.row_stride and axis in DECLARED[name].axes:
+            strides = (columns, 1) if DECLARED[name].axes[0] == axis else (1, rows)
+            layouts[name] = layout._replace(row_stride=strides[0], col_stride=strides[1])
+    return problem.replace(**layouts, **{axis: size})
+
+
+def _stand_in(stride: int, itemsize: int) -> int:
+    if stride <= 1:
+        return int(stride)
+    return (_HUGE_STRIDE if stride * itemsize >= _HUGE_STRIDE else _TYPICAL_STRIDE) + (
+        stride * itemsize % ALIGNMENT != 0
+    )

@@ -1,0 +1,91 @@
+"""Compiling many kernels at once: those of given plans, or those that layers need for any number of rows."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+from ..errors import NotSupportedError
+from ..problem import SIZE_LIMIT, Grouping, Problem
+from ..runtime.binaries import compile_in_parallel
+from ..runtime.launch import Runner
+from ..runtime.tracing import Traced
+from ..types import PlanPreference
+from .cache import PlanCache
+from .heuristics import bucket_of, bucket_tops, choose
+from .outline import Outline, outline_of, row_axis, with_rows
+from .plan import Plan
+from .user_tables import tuned_sizes
+
+_SIZES_OF_A_VARYING_LAYER = 3  # two are just a prompt and a token, or a last short batch
+_LEAST_REACH = 4096  # rows
+_LARGEST_UNIT = 1024  # no kernel depends on whether a size is a multiple of more
+_seen: PlanCache[dict[int, Problem]] = PlanCache(512)  # each layer's first few sizes
+
+
+def compile_plans(plans: Iterable[Plan], progress: bool = False) -> None:
+    """Compile and load the plans' kernels, in parallel."""
+    on_gpus = [plan for plan in plans if plan.problem.device.ordinal is not None]
+    compile_in_parallel((launch.kernel for plan in on_gpus for launch in plan.launches), progress)
+    for plan in on_gpus:
+        plan.load()
+
+
+def plans_up_to(problem: Problem, preference: PlanPreference, max_rows: int) -> list[Plan]:
+    """A few plans that between them have every kernel of the problem's layer, from 1 to `max_rows` rows.
+
+    With one config, a kernel depends on the powers of two that divide the size, and on a few thresholds. So the
+    smallest and the largest size of each such class stand for it.
+    """
+    tops = [top for octave in range(bucket_of(max_rows)[0] + 1) for top in bucket_tops(octave) if top < max_rows]
+    sizes = {1, *(size for size in tuned_sizes(problem.device) if 0 < size <= max_rows)}
+    for below, top in itertools.pairwise([0, *tops, max_rows]):
+        for unit in (1 << bit for bit in range(_LARGEST_UNIT.bit_length())):
+            ends = (below // unit + 1) * unit, (below // unit + 2) * unit, top // unit * unit, (top // unit - 1) * unit
+            sizes.update(size for size in ends if below < size <= top)
+    classes: dict[Hashable, list[Plan]] = {}
+    for axis in _row_axes(problem):
+        resize = Traced()
+        for size in sorted(sizes):
+            sized, outline = resize([size], _outlined, problem, axis)
+            plan = Plan(sized, outline, choose(sized, outline, preference))
+            key = axis, outline.form, plan.variant, min(size & -size, _LARGEST_UNIT)
+            classes.setdefault(key, [plan])[1:] = [plan]
+    return list(dict.fromkeys(plan for ends in classes.values() for plan in ends))
+
+
+def _outlined(numbers: Sequence[int], problem: Problem, axis: str) -> tuple[Problem, Outline]:
+    sized = with_rows(problem, axis, numbers[0])
+    return sized, outline_of(sized)
+
+
+def _row_axes(problem: Problem) -> set[str]:
+    """A product with one row, or with a K of 1, may be of either kind."""
+    may_sum = problem.a_kind is problem.b_kind and (problem.b.col_stride == 1 or problem.n == 1)
+    if 1 not in (problem.m, problem.k) or problem.grouping not in (Grouping.NONE, Grouping.DEPTH):
+        return {row_axis(problem)}
+    return {"m", "k"} if may_sum and problem.a_kind.packing == 1 else {"m"}
+
+
+def load_in_model(plan: Plan, preference: PlanPreference) -> Runner:
+    """`plan.load()`. But once a layer's rows are seen to vary, a missing kernel brings all that such layers may want:
+    a model then stalls once, on every core, and not at each new shape."""
+    key = (plan.outline.layer, preference)
+    sizes = _seen.get(key) or _seen.keep(key, {})
+    if len(sizes) < _SIZES_OF_A_VARYING_LAYER:
+        sizes[plan.outline.size] = plan.problem
+    varies = len(sizes) == _SIZES_OF_A_VARYING_LAYER
+    return plan.load(functools.partial(_compile_ahead, plan.outline.size) if varies else None)
+
+
+def _compile_ahead(size: int) -> None:
+    varying: list[Any] = [(key, list(sizes.items())) for key, sizes in list(_seen.items()) if len(sizes) > 1]
+    largest = max([size, *(seen for _, sizes in varying for seen, _ in sizes)])
+    reach = _LEAST_REACH if largest <= _LEAST_REACH else min(4 * largest, SIZE_LIMIT - 1)
+    plans = []
+    for (_, preference), sizes in varying:
+        if (problem := sizes[-1][1]).device.ordinal is not None:
+            with contextlib.suppress(NotSupportedError):  # so many rows may be too many for this layer
+                plans += plans_up_to(problem, preference, reach)
+    compile_in_parallel(launch.kernel for plan in plans for launch in plan.launches)

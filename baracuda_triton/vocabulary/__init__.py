@@ -1,1 +1,0 @@
-"""The names that every layer shares: kinds of element, errors, preferences."""
