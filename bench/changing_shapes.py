@@ -9,13 +9,13 @@ import json
 import os
 import random
 import resource
-import statistics
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -36,6 +36,7 @@ def bert(device: torch.device, m: int, n: int, k: int) -> Figures:
     """BERT's inference, with up to 32 sequences of up to m / 32 tokens."""
     from transformers import BertConfig, BertModel
 
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans for each new shape, which would hide everything else
     config = BertConfig(hidden_size=k, intermediate_size=n, num_attention_heads=max(k // 64, 1))
     stock = BertModel(config).to(device, torch.bfloat16).eval()
     bt.nn.convert(ours := copy.deepcopy(stock))
@@ -45,7 +46,7 @@ def bert(device: torch.device, m: int, n: int, k: int) -> Figures:
     with torch.inference_mode():
         for index, shape in enumerate(shapes):
             ids, before = torch.randint(config.vocab_size, shape, device=device), binary_count()
-            # Each shape is new to both, and whichever comes first also pays for what torch sets up for it.
+            # Each shape is new to both, and they take turns to come first.
             for model in (ours, stock) if index % 2 else (stock, ours):
                 seconds = _seconds(model, ids, wait_for=device)
                 totals[model] += seconds * (index >= _FIRST_SHAPES)
@@ -65,7 +66,7 @@ def training(device: torch.device, m: int, n: int, k: int) -> Figures:
     bt.nn.convert(ours := copy.deepcopy(stock))
     inputs, grads = (torch.randn(m, width, device=device, dtype=torch.bfloat16) for width in (k, n))
 
-    def step(model: torch.nn.Module, x: Tensor) -> None:
+    def step(model: torch.nn.Module, x: Tensor) -> Any:
         model.zero_grad()
         model(x).backward(x)
 
@@ -78,21 +79,27 @@ def training(device: torch.device, m: int, n: int, k: int) -> Figures:
     warming_s, warmed = _seconds(lambda: bt.warm_up(recorded, max_rows=m)), binary_count()
     generator = random.Random(0)
     lengths = generator.sample(range(1, m // 4), m // 4 - 48)
-    forward, backward = [], []
-    for rows in generator.sample(range(m // 4, m + 1), len(lengths) // 5):
+
+    def host_us(rows: int) -> tuple[float, float]:
         x, grad, results = inputs[:rows].requires_grad_(), grads[:rows], []
-        forward.append(_seconds(lambda x: results.append(ours[0](x)), x))  # noqa: B023
+        forward = _seconds(lambda: results.append(ours[0](x)))
         with torch.no_grad():  # the node itself, without the autograd engine's thread
-            backward.append(_seconds(results[0].grad_fn.apply, grad))
+            return 1e6 * forward, 1e6 * _seconds(results[0].grad_fn.apply, grad)
+
+    fresh = generator.sample(range(1, m + 1), m // 16)
+    ours[0](inputs).backward(grads)  # so that torch's allocator holds enough
+    (new_forward, new_backward), (forward, backward) = (np.mean([*map(host_us, fresh)], 0) for _ in range(2))
     step_ms(ours, lengths[:100])
     peak_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     first_ms = step_ms(ours, lengths)
     grown_mib = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak_kib) / 1024
-    one = [int(statistics.mean(lengths))] * len(lengths)
+    one = [m // 8] * len(lengths)
     many_ms, one_ms, stock_ms = (step_ms(*run) for run in [(ours, lengths), (ours, one), (stock, lengths)])
     return {
-        "host us of a layer at a new row count, forward": (1e6 * statistics.mean(forward), 100),
-        "host us of a layer at a new row count, backward": (1e6 * statistics.mean(backward), 100),
+        "host us of a layer at a new row count, forward": (new_forward, 100),
+        "the same at a known one, forward": (forward, None),
+        "host us of a layer at a new row count, backward": (new_backward, 100),
+        "the same at a known one, backward": (backward, None),
         f"ms a step over {len(lengths)} lengths, first pass": (first_ms, None),
         "the same, second pass": (many_ms, 1.1 * one_ms),
         "the same with one length": (one_ms, None),

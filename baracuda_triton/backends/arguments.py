@@ -10,7 +10,7 @@ from ..problem import ALIGNMENT, DECLARED, Device, Grouping, Layout, Problem, ce
 from ..problem.operands import VECTORS
 from ..problem.overlap import Window
 from ..runtime.launch import Address, DeviceFunction, Instruction, Integer, Kernel, Launch, Place
-from ..runtime.tracing import minimum
+from ..runtime.tracing import if_at_most, minimum
 from ..types import ElementKind
 from .config import slice_count, slice_depth
 from .staging import MainLoop
@@ -89,10 +89,8 @@ def input_matrices(loop: MainLoop) -> tuple[Matrix, Matrix]:
     a, b, in_array = loop.a.read, loop.b.read, loop.problem.grouping is Grouping.POINTER_ARRAY
     dtype = torch.int8 if a.kind in INSTRUCTIONS else None
     coding = NIBBLE_CODINGS.get(b.kind, 0) if loop.problem.weight_only else 0
-    return (
-        matrix_argument(Located(a.layout, a.place, in_array), dtype=dtype),
-        matrix_argument(Located(b.layout.transposed, b.place, in_array), dtype=dtype, coding=coding),
-    )
+    a_matrix = matrix_argument(Located(a.layout, a.place, in_array), dtype=dtype)
+    return a_matrix, matrix_argument(Located(b.layout.transposed, b.place, in_array), dtype=dtype, coding=coding)
 
 
 def block_scales(problem: Problem) -> Matrix | None:
@@ -127,12 +125,11 @@ def pdl_argument(loop: MainLoop, blocks: int, of_large_operands: int) -> Pdl | N
     # Operands that are being packed count as none.
     sizes = {x.name: _dense_bytes(problem, x.layout, x.rows, x.depth) * (x.place.slot == x.name) for x in (a, b)}
     total = sum(sizes.values())
-    if total > PREFETCHED_WHOLE and a.matrices > 1 and b.matrices > 1:
-        sizes = {slot: size * _OF_BATCHES // total for slot, size in sizes.items()}
-    elif total > PREFETCHED_WHOLE:
-        sizes = {
-            slot: size if size <= _SMALL_OPERAND else size * of_large_operands // total for slot, size in sizes.items()
-        }
+    batched = a.matrices > 1 and b.matrices > 1
+    for name, size in sizes.items():
+        share = size * (_OF_BATCHES if batched else of_large_operands) // if_at_most(total, 0, 1, total)
+        large = share if batched else if_at_most(size, _SMALL_OPERAND, size, share)
+        sizes[name] = if_at_most(total, PREFETCHED_WHOLE, size, large)
     for name in VECTORS:
         if layout := getattr(problem, name):
             rows = problem.b_format.scale_rows(problem.k) if DECLARED[name].axes[0] == "s" else problem.m
@@ -146,7 +143,7 @@ def pdl_argument(loop: MainLoop, blocks: int, of_large_operands: int) -> Pdl | N
         )
         for slot, size in sizes.items()
     )
-    return Pdl(spans, Integer(_AT_ONCE if a.nbytes + b.nbytes <= PREFETCHED_WHOLE else _LEAD))
+    return Pdl(spans, Integer(if_at_most(a.nbytes + b.nbytes, PREFETCHED_WHOLE, _AT_ONCE, _LEAD)))
 
 
 def _dense_bytes(problem: Problem, layout: Layout, rows: int, columns: int) -> int:

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from ..kernels.parameters import Epilogue, Operation, Output
 from ..problem import DECLARED, Grouping, Layout, Problem
-from ..problem.operands import IN_POINTER_ARRAYS, OUTPUTS
+from ..problem.operands import IN_POINTER_ARRAYS
 from ..runtime.launch import DeviceFunction, Place, Scalar
 from .arguments import Located, matrix_argument
 from .staging import partial_sums
@@ -39,10 +39,8 @@ class Results(NamedTuple):
     def epilogue(self, staged: bool = False) -> Epilogue:
         """`staged`: for a kernel that stores from shared memory, and so chooses the width of its stores itself."""
         problem, loading, storing = self.problem, [], []
-        matrix = {
-            name: matrix_argument(located, vector=self.store_vector(name) if staged and name in OUTPUTS else 1)
-            for name, located in self.operands.items()
-        }
+        vectors = {name: self.store_vector(name) for name, _ in self.outputs if staged}
+        matrix = {name: matrix_argument(x, vector=vectors.get(name, 1)) for name, x in self.operands.items()}
         scaled = self.final and not problem.exact
         if "scale_a" in matrix:
             loading.append(_operation("multiply", factor=matrix["scale_a"]))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ..kernels.parameters import Extent, Matrix, Spec
 from ..problem import SIZE_LIMIT, Grouping, Problem
 from ..runtime.launch import Integer, Launch
-from ..runtime.tracing import maximum, minimum
+from ..runtime.tracing import if_at_most, minimum
 from ..types import ArchSku, ElementKind, MathPrecision
 from .arguments import (
     INSTRUCTIONS,
@@ -89,9 +89,8 @@ class PointerSpec(Spec):
 
 
 def tiles(arch: ArchSku) -> dict[str, list[Config]]:
-    large, thin, gemv, f32, f64, weights = (
-        functools.partial(parse_tiles, "pointer", text) for text in (_LARGE, _THIN, _GEMV, _F32, _F64, _WEIGHTS)
-    )
+    lists = _LARGE, _THIN, _GEMV, _F32, _F64, _WEIGHTS
+    large, thin, gemv, f32, f64, weights = (functools.partial(parse_tiles, "pointer", text) for text in lists)
     # On Hopper a large tile only stands in where TMA cannot read the operands.
     some = slice(3, 4) if arch is ArchSku.SM90A else slice(None)
     in_parts = [tile._replace(pack=True) for tile in (large(16)[4], thin(16)[0])]
@@ -175,7 +174,7 @@ def launch(loop: MainLoop, results: Results, promote: bool) -> Launch:
     a, b, extent, spec = loop_arguments(loop, results, promote)
     if spec.persistent:
         least = device.sm_count if problem.grouping is Grouping.POINTER_ARRAY else 1  # whose sizes are only hints
-        blocks = minimum(maximum(blocks, least), _MOST_BLOCKS_PER_SM * device.sm_count)
+        blocks = minimum(if_at_most(blocks, least, least, blocks), _MOST_BLOCKS_PER_SM * device.sm_count)
     target = device.target
     if kind.packing > 1 or (problem.weight_only and config.tile_m <= 32):
         target = min(target, 89)  # `wgmma` has no 4-bit form, and Triton feeds it widened weights through narrow loads
@@ -192,9 +191,7 @@ def loop_arguments(loop: MainLoop, results: Results, promote: bool) -> tuple[Mat
     packing, step = a.kind.packing, step_depth(problem, config)
     vectors = [x.layout.vector if reads_vectors(problem, x) else 1 for x in (a, b)]
     # What K must be a multiple of, in stored elements of A, for no load to straddle its end.
-    k_unit = (
-        max(x.kind.packing * (vector if x.k_major else 1) for x, vector in zip((a, b), vectors, strict=True)) // packing
-    )
+    k_unit = max(vectors[0] if a.k_major else 1, b.kind.packing * (vectors[1] if b.k_major else 1) // packing)
     last_bits = int(problem.k % packing) * 8 // packing  # that count in K's last byte, if not all
     # The up half of a row-major B starts on a vector only if the width is whole vectors.
     n_unit = b.layout.vector if results.gated and not b.k_major else 1

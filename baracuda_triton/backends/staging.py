@@ -1,9 +1,10 @@
-"""A and B as a main loop reads them: where they lie, or packed into the workspace first."""
+"""A config applied to a problem, with A and B as the main loop reads them: where they lie, or packed first."""
 
 from typing import NamedTuple
 
 from ..problem import ALIGNMENT, Grouping, Layout, Problem, ceil_div, round_up
 from ..runtime.launch import Place
+from ..runtime.tracing import if_at_most
 from ..types import ElementKind
 from .config import Config, step_depth
 
@@ -112,10 +113,10 @@ def packed(problem: Problem, config: Config, x: Multiplicand, kind: ElementKind)
         kind, depth, planes = ElementKind.BF16, round_up(depth, ALIGNMENT // 2), SPLIT_PARTS
     size, k_major = kind.dtype.itemsize, prefers_k_major(problem, config, x)
     slow, fast = (x.rows, planes * depth) if k_major else (depth, x.rows)
-    leading = round_up(fast * size, 128 if fast * size >= 1024 else ALIGNMENT) // size
+    leading = round_up(fast * size, if_at_most(1024, fast * size, 128, ALIGNMENT)) // size
     batches, one = problem.batch if x.layout.batch_stride else 1, slow * leading
-    strides = (leading, 1) if k_major else (1, leading)
-    layout = Layout(kind.dtype, *strides, one if batches > 1 else 0, batches * one if x.layout.outer_stride else 0)
+    row_stride, col_stride = (leading, 1) if k_major else (1, leading)
+    layout = Layout(kind.dtype, row_stride, col_stride, one * (batches > 1), batches * one * (x.matrices > batches))
     copy = Multiplicand(x.name, kind, x.rows, depth, layout, x.matrices, Place("workspace"))
     return Staged(x, copy, round_up(x.matrices * one * size, REGION_ALIGNMENT))
 

@@ -238,9 +238,8 @@ def _source(problem: Problem, x: Multiplicand, block: list[int]) -> Descriptor:
     elif not layout.dtype.is_floating_point:
         layout = layout._replace(dtype=torch.float8_e4m3fn)  # until the instruction is replaced
     located = Located(layout, x.place, problem.grouping is Grouping.POINTER_ARRAY)
-    view = descriptor_argument(
-        located, (problem.outer, problem.batch, *shape), block, problem.grouping is Grouping.DEPTH
-    )
+    ragged = problem.grouping is Grouping.DEPTH
+    view = descriptor_argument(located, (problem.outer, problem.batch, *shape), block, ragged)
     return replace(view, round_tf32=x.kind is ElementKind.F32)
 
 

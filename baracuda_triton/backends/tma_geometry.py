@@ -129,9 +129,8 @@ def descriptor_argument(located: Located, shape: tuple[int, ...], block: list[in
     many, vector = RAGGED_ROWS.value, ALIGNMENT // dtype.itemsize
     if in_array:
         length = round_up(shape[-1], vector)
-        return Descriptor(
-            Place("workspace"), (many, many, many, length), (many * vector, vector, length, 1), dtype, (*block,)
-        )
+        guess = (many, many, many, length), (many * vector, vector, length, 1)
+        return Descriptor(Place("workspace"), *guess, dtype, tuple(block))
     strides = (outer_stride, batch_stride, leading, 1)
     dimensions = [(size, stride) if stride else (1, leading) for size, stride in zip(shape, strides, strict=True)]
     if ragged:

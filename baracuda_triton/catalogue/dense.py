@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ..errors import Status
 from ..planner import PlanCache, plan_for
-from ..plans.arguments import ASKING, NULL, Stream, address_of, current_gpu, locate, real, stream_handle
-from ..plans.call import CheckedCall
+from ..plans.arguments import ASKING, Stream, address_of, current_gpu, locate_all, real
 from ..plans.descriptor import dense_layouts, problem_of
-from ..problem import Device, Problem, device_for
+from ..plans.gemm import CheckedCall
+from ..problem import Device, Operands, Problem, device_for
 from ..types import KernelSku, MatrixMut, MatrixRef, Pointer, VectorRef, Workspace
 from .skus import alignment_of, product_of
 from .status import plan_within, status_of
@@ -59,50 +59,32 @@ class DenseSku:
         try:
             if type(alpha) is not float or type(beta) is not float:
                 alpha, beta = real("alpha", alpha), real("beta", beta)
-            a_at, a_facts = locate(a)
-            b_at, b_facts = locate(b)
-            d_at, d_facts = locate(d)
-            c_at, c_facts = NULL if c is None else locate(c)
-            bias_at, bias_facts = NULL if bias is None else locate(bias)
-            scratch_at, scratch_facts = NULL if workspace is None else locate(workspace)
-            gpu = current_gpu() if type(a_facts) is int else None
-            key = (self, sizes, not beta, gpu, a_facts, b_facts, c_facts, d_facts, bias_facts, scratch_facts)
+            facts = [self, sizes, not beta, None if isinstance(a, Tensor) else current_gpu()]
+            operands = (a, b, c, bias, None, None, None, d, None, workspace)  # in slot order, and the workspace
+            addresses = locate_all(operands, facts)
             try:
-                call = _calls[key]
+                call = _calls[tuple(facts)]
             except (KeyError, TypeError):
-                call = self._checked(sizes, a, b, c, d, bias, beta, workspace)
+                call = self._checked(sizes, Operands(*operands[:-1]), beta, workspace)
                 if _plain_numbers(sizes):
-                    _calls.keep(key, call)
-            addresses = (a_at, b_at, c_at, bias_at, 0, 0, 0, d_at, 0)
-            call.check(addresses, scratch_at)
-            if stream is not ASKING:
-                call.launch(stream_handle(stream, call.device), scratch_at, alpha, beta, addresses)
+                    _calls.keep(tuple(facts), call)
+            call.run(addresses, alpha, beta, stream)
         except Exception as error:
             return status_of(error)
         return _SUCCESS
 
-    def _checked(
-        self,
-        sizes: tuple[Any, ...],
-        a: Pointer,
-        b: Pointer,
-        c: Pointer,
-        d: Pointer,
-        bias: Pointer,
-        beta: float,
-        workspace: Pointer,
-    ) -> CheckedCall:
+    def _checked(self, sizes: tuple[Any, ...], at: Operands[Any], beta: float, workspace: Pointer) -> CheckedCall:
         m, n, k, lda, ldb, ldc, ldd, workspace_bytes, *batching = sizes
         stride_a, stride_b, stride_c, stride_d, batch = batching or (0, 0, 0, 0, 1)
         product = product_of(self.sku, m, n, k, batch)
         m, n, k, batch = product.m, product.n, product.k, product.batch
-        given = {
-            "a": MatrixRef(a, m, k, lda, stride_a),
-            "b": MatrixRef(b, k, n, ldb, stride_b),
-            "c": MatrixRef(c, m, n, ldc, stride_c) if isinstance(c, Tensor) or address_of("c", c) else None,
-            "d": MatrixMut(d, m, n, ldd, stride_d),
-            "bias": VectorRef(bias, n) if product.epilogue.has_bias else None,
-        }
+        given: Operands[Any] = Operands(
+            MatrixRef(at.a, m, k, lda, stride_a),
+            MatrixRef(at.b, k, n, ldb, stride_b),
+            c=MatrixRef(at.c, m, n, ldc, stride_c) if isinstance(at.c, Tensor) or address_of("c", at.c) else None,
+            bias=VectorRef(at.bias, n) if product.epilogue.has_bias else None,
+            d=MatrixMut(at.d, m, n, ldd, stride_d),
+        )
         choose = functools.partial(plan_within, size_on=functools.partial(self._size_on, m, n, k, batch))
         scratch = Workspace(workspace, workspace_bytes)
         return CheckedCall(product, given, scratch, 1.0, beta, None, alignment_of(self.sku), choose)

@@ -13,7 +13,7 @@ from ..plans.arguments import (
     address_of,
     common_device,
     current_gpu,
-    locate,
+    locate_all,
     positive,
     real,
     stream_handle,
@@ -89,10 +89,10 @@ class GroupedSku:
             if not (type(counts[0]) is type(counts[1]) is type(counts[2]) is int):
                 counts = tuple(map(whole, ("group_count", "threadblock_count", "scratch_bytes"), counts))
             sizes = None if is_null(hint) or counts[0] < 1 else read_host_array("h_problem_sizes", hint, counts[0], 3)
-            addresses, facts = zip(*map(locate, (*arrays, scratch)), strict=True)
+            facts = [self, counts, not beta, None if isinstance(arrays[0], torch.Tensor) else current_gpu()]
+            addresses = locate_all((*arrays, scratch), facts)
             # Arrays stay where they are from run to run, so their addresses can be part of the key.
-            gpu = current_gpu() if type(facts[0]) is int else None
-            key = (self, counts, not beta, gpu, addresses, facts, sizes is None or hash(sizes.tobytes()))
+            key = (*facts, *addresses, sizes is None or hash(sizes.tobytes()))
             plan = _plans.get(key) or _plans.keep(key, self._checked(counts, arrays, sizes, beta, scratch))
             slots = in_slot_order(dict(zip(_ARRAYS.values(), addresses, strict=False)))
             plan.run(stream_handle(stream, plan.problem.device), addresses[-1], alpha, beta, slots)
@@ -122,9 +122,8 @@ class GroupedSku:
         target = device_for(device)
         typical, ragged = _read_hint(sizes, count, _SMALL if target is HOST else _MEDIUM)
         product = product_of(self.sku, *typical, count)
-        unaligned = {
-            name: x._replace(aligned=False, batch_stride=0) for name, x in dense_layouts(product, with_c=True).items()
-        }
+        dense = dense_layouts(product, with_c=True)
+        unaligned = {name: x._replace(aligned=False, batch_stride=0) for name, x in dense.items()}
         problem = grouped_problem(product, target, unaligned if ragged else {}, beta=beta)
         for name, window in windows.items():
             check_aligned(name, window.address, window.itemsize)

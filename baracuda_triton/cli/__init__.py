@@ -5,14 +5,14 @@ import sys
 from collections.abc import Sequence
 
 from ..errors import BaracudaError
-from . import check, explain, tune
+from . import shapes, skus
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 1 for a wrong result, 2 for a request that was refused."""
     parser = argparse.ArgumentParser(prog="baracuda-triton", description="Matrix products for PyTorch, in Triton.")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for add_parser in (explain.add_list_parser, check.add_parser, explain.add_parser, tune.add_parser):
+    for add_parser in (skus.add_list_parser, skus.add_check_parser, shapes.add_explain_parser, shapes.add_tune_parser):
         add_parser(subparsers)
     args = parser.parse_args(argv)
     try:

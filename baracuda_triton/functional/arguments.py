@@ -108,7 +108,7 @@ def unwrap(tensors: Fields, alpha: float, options: Options, view: View) -> tuple
         if DECLARED[name].role == "scale" and isinstance(x, (int, float)):
             alpha, operands = alpha * x, operands._replace(**{name: None})
         else:
-            check_tensor(name, x)
+            check_tensor("out" if name == "d" else name, x)
     return operands, alpha, options
 
 

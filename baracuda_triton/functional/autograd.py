@@ -16,13 +16,12 @@ from .arguments import (
     View,
     as_matrices,
     call_operator,
-    check_tensor,
     checked_options,
     real_number,
     untransposed,
     unwrap,
 )
-from .eager import Purpose, find_call
+from .eager import Call, Purpose, find_call
 from .gradients import Gradients, activate, check_differentiable, inside_groups, refuse_gradient
 from .meta import check_out, signature_of
 from .modes import autocast, is_autocasting, is_differentiating, is_eager, is_watched, without_autocast
@@ -41,52 +40,43 @@ def multiply(
     watched = is_watched()
     if (watched or is_autocasting()) and out is None:
         tensors = autocast(tensors, options[_PRECISION])
-    if not watched and (result := _directly(tensors, alpha, beta, options, out, view)) is not None:
-        return result
-
+    purpose: Purpose = "train" if _is_grad_enabled() else "run"
+    given = tensors if out is None else (*tensors, out)
+    if not watched and (found := find_call(given, alpha, beta, options, purpose, view)):
+        call, addresses = found
+        if call.shared.tracked:
+            return _recorded(call, addresses, tensors, alpha, beta)
+        if out is None:
+            return call.run(addresses, alpha, beta)
+        if call.in_place.allows(addresses) and (not out.is_inference() or torch.is_inference_mode_enabled()):
+            torch.autograd.graph.increment_version(call.run(addresses, alpha, beta, out))
+            return out
     if isinstance(tensors[0], Tensor) and tensors[0].is_nested and out is None and not view:
         return _of_nested(Operands(*tensors), alpha, beta, options)
-    operands, alpha, unwrapped = unwrap(tensors, alpha, checked_options(options), view)
-    if out is not None:
-        check_tensor("out", out)
-        if _is_grad_enabled() and any(x is not None and x.requires_grad for x in (*operands, out)):
-            refuse_gradient("through out=")
-    for x in (*operands, out) if not watched else ():  # torch itself would crash in a copy
+
+    operands, alpha, unwrapped = unwrap(given, alpha, checked_options(options), view)
+    if out is not None and purpose == "train" and any(x.requires_grad for x in operands.present().values()):
+        refuse_gradient("through out=")
+    for x in () if watched else operands:  # torch itself would crash in a copy
         check_memory(x)
-    operands, added = as_matrices(operands, unwrapped, view)
-    if watched or (result := _directly(operands[: len(INPUTS)], alpha, beta, unwrapped, None, "")) is None:
-        with without_autocast(None if out is None else operands.a):
+    operands, added = as_matrices(operands._replace(d=None), unwrapped, view)
+    inputs = operands[: len(INPUTS)]
+    with without_autocast(None if out is None else operands.a):
+        if not watched and find_call(inputs, alpha, beta, unwrapped, purpose):
+            result = multiply(inputs, alpha, beta, unwrapped)
+        else:
             result = _through_operator(operands, alpha, beta, unwrapped)
-    if added:
-        result = result.squeeze(added)
-    if out is None:
-        return result
-    check_out(out, result.shape, result.dtype, result.device)
-    return out.copy_(result)
-
-
-def _directly(
-    tensors: Fields, alpha: float, beta: float, options: Fields, out: Tensor | None, view: View
-) -> Tensor | None:
-    purpose: Purpose = "train" if _is_grad_enabled() else "run"
-    found = find_call(tensors if out is None else (*tensors, out), alpha, beta, options, purpose, view)
-    if found is None:
-        return None
-    call, addresses = found
+    result = result.squeeze(added) if added else result
     if out is not None:
-        assert call.in_place
-        if not call.in_place.allows(addresses) or (out.is_inference() and not torch.is_inference_mode_enabled()):
-            return None
-        call.run(addresses, alpha, beta, out)
-        torch.autograd.graph.increment_version(out)
-        return out
-    if not call.shared.tracked:
-        return call.run(addresses, alpha, beta)
+        check_out(out, result.shape, result.dtype, result.device)
+    return result if out is None else out.copy_(result)
+
+
+def _recorded(call: Call, addresses: list[int], tensors: Fields, alpha: float, beta: float) -> Tensor:
     if call.gradients is None:
         call.gradients = Gradients(Operands(*tensors), call.shared.options, multiply)
-    results = _record(
-        *tensors[: len(DIFFERENTIABLE)], (tensors, alpha, beta, call.gradients, True, call.run, addresses)
-    )
+    recipe = tensors, alpha, beta, call.gradients, True, call.run, addresses
+    results = _record(*tensors[: len(DIFFERENTIABLE)], recipe)
     return results[0] if call.wide else results
 
 

@@ -62,8 +62,8 @@ register_sharding(_ops.gemm_and_preactivation.default)(lambda *arguments: _place
 
 def multiply_sharded(operands: Tensors, alpha: float, beta: float, options: Options) -> torch.Tensor:
     """Where K is divided, the sums are reduced before the epilogue. One operator would have to gather A and B."""
-    for name, x in operands.present().items():
-        if not isinstance(x, DTensor):
+    for name, tensor in operands.present().items():
+        if not isinstance(tensor, DTensor):
             raise InvalidProblemError(f"{name} is a plain tensor among DTensors; it must be a DTensor too")
     operands, options = untransposed(operands, options), options._replace(transposed=False)
     a, b, c, bias = operands[:4]
@@ -75,7 +75,7 @@ def multiply_sharded(operands: Tensors, alpha: float, beta: float, options: Opti
     dtype = options.out_dtype or (a.dtype if a.dtype.itemsize > 1 else torch.bfloat16)
     wide = torch.float64 if a.dtype == torch.float64 else torch.float32
     bare = options._replace(activation=None, gated=False, out_dtype=wide)
-    x = call_operator(operands._replace(c=None, bias=None), alpha, beta, bare)
+    x: Any = call_operator(operands._replace(c=None, bias=None), alpha, beta, bare)
     x = x.redistribute(placements=[Replicate() if p.is_partial() else p for p in x.placements])
     if c is not None and beta != 0:
         x = x + beta * c.to(wide)

@@ -17,10 +17,9 @@ from ..errors import InvalidProblemError
 from ..packing import Packed
 from ..planner import PlanCache
 from ..planner.outline import outline_of
-from ..planner.plan import select_plan
-from ..planner.warming import load_in_model
-from ..problem import ALIGNMENT, Device, Operands, device_for
-from ..problem.operands import INPUTS
+from ..planner.warming import launcher_for
+from ..problem import ALIGNMENT, DECLARED, Device, Operands, device_for
+from ..problem.operands import ADDRESS_SLOTS, INPUTS, OUTPUTS
 from ..problem.overlap import Window, has_memory, overlap, overlaps_itself
 from ..runtime.launch import Runner, stream_reader
 from ..runtime.tracing import Traced
@@ -46,6 +45,9 @@ PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 Purpose = Literal["run", "keep", "train", "check"]
 Allocator = Callable[[Sizes, Sizes, torch.dtype], Tensor]  # sizes and strides must be exactly `tuple`s
 
+_D, _PREACTIVATION = map(ADDRESS_SLOTS.index, OUTPUTS)
+_NO_ADDRESSES = [0] * len(DECLARED)
+_F32 = torch.float32
 _NULL = -1  # among the facts, in place of an alignment
 _calls: PlanCache["Call | Literal[False]"] = PlanCache(50_000)  # of about 2 KB each
 _descriptions: PlanCache[tuple[Fields, Traced]] = PlanCache()  # by facts
@@ -59,14 +61,12 @@ class Call:
     def __init__(self, shared: "Shared", result: Any, wide: Any, signature: Any, planned: Any) -> None:
         self.shared, self.result, self.wide, self.signature = shared, result, wide, signature
         self.gradients: Any = None  # autograd's, once it has asked
-        self.in_place: InPlace | None = None
+        self.in_place: Any = None  # an `InPlace`, for a call with `out`
         self.launch: Runner = _launch_nothing
         self.workspace_bytes = 0
         if planned:
             problem, outline, loops, steps = planned
-            plan = select_plan(problem, outline, shared.preference)
-            self.launch = load_in_model(plan, shared.preference)
-            self.workspace_bytes = plan.workspace_bytes
+            self.launch, self.workspace_bytes = launcher_for(problem, outline, shared.preference)
             if loops:
                 self.launch = functools.partial(_launch_in_loops, self.launch, loops, steps)
 
@@ -75,10 +75,10 @@ class Call:
         _, _, _, _, allocate, stream = self.shared
         if result is None:
             result = allocate(*self.result)
-            addresses.append(result.data_ptr())
+            addresses[_D] = result.data_ptr()
         if self.wide:
             result = result, allocate(*self.wide)
-        addresses.append(result[1].data_ptr() if self.wide else 0)
+            addresses[_PREACTIVATION] = result[1].data_ptr()
         workspace = 0
         if self.workspace_bytes:
             held = allocate((self.workspace_bytes,), (1,), torch.uint8)  # once freed, only later work can reuse it
@@ -101,34 +101,33 @@ class Shared(NamedTuple):
 def find_call(
     tensors: Fields, alpha: float, beta: float, options: Fields, purpose: Purpose, view: View = ""
 ) -> tuple[Call, list[int]] | None:
-    """The call and its operands' addresses; None unless all are plain tensors in memory, packed or not.
+    """The call and its addresses in slot order; None unless all are plain tensors in memory, packed or not.
 
     `tensors` are the inputs, and then `out` if there is one.
     """
-    training = purpose == "train"
+    training = purpose == "train" or (purpose == "check" and torch.is_grad_enabled())
     facts: list[Any] = [options, view, purpose, alpha == 1.0, beta == 0.0, beta == 1.0]
     numbers: list[int] = []
-    addresses = []
+    addresses = _NO_ADDRESSES.copy()
     try:
-        for t in tensors:
+        for slot, t in enumerate(tensors):
             if t is None:
-                facts.append(None)
-                addresses.append(0)
                 continue
             if type(t) not in PLAIN_TYPES:
                 if type(t) is not Packed or type(t.data) not in PLAIN_TYPES:
                     return None
                 facts += (t.kind, t.dim, t.length)
                 t = t.data
-            address, strides, dtype = t.data_ptr(), t.stride(), t.dtype
+            addresses[slot] = address = t.data_ptr()
+            strides, dtype = t.stride(), t.dtype
             if t.is_neg() or (t.storage_offset() and not has_memory(t)):
                 return None
-            if dtype is torch.float32:
+            if dtype is _F32:
                 facts.append(precision_switch("cuda", "matmul"))
-            facts += (len(strides), dtype, t.device, address % 16 if address else _NULL, training and t.requires_grad)
+            alignment = address % ALIGNMENT if address else _NULL
+            facts += (slot, len(strides), dtype, t.device, alignment, training and t.requires_grad)
             numbers += t.shape
             numbers += strides
-            addresses.append(address)
         key = (tuple(facts), tuple(numbers))
         call = _calls.get(key)
     except (RuntimeError, TypeError):  # a tensor with no strided storage, or an option that cannot be hashed
@@ -163,7 +162,8 @@ def _describe(
         return ()
     operands, home = untransposed(operands, options), real.a.device
     signature = signature_of(operands, alpha, beta, with_precision(options))
-    tracked = purpose == "train" and any(x.requires_grad for x in real.present().values())
+    training = purpose in ("train", "check") and torch.is_grad_enabled()
+    tracked = training and any(x.requires_grad for x in real.present().values())
     if tracked:
         check_differentiable(real, signature.dtype)
     as_given = not (added or view or any(type(x) is Packed for x in tensors))
@@ -204,7 +204,7 @@ class InPlace:
         ]
 
     def allows(self, addresses: list[int]) -> bool:
-        start = addresses[-1]
+        start = addresses[_D]
         for index, window, nbytes, may_be_out in self._reads:
             address = addresses[index]
             near = start - nbytes < address < start + self._out_bytes and not (may_be_out and address == start)

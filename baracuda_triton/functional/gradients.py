@@ -23,7 +23,7 @@ Pair = tuple[Tensor, Tensor]
 
 _LARGE = 1 << 21  # elements
 _aten = torch.ops.aten
-_TANH = {"approximate": "tanh"}
+_TANH: dict[str, Any] = {"approximate": "tanh"}
 # Each activation in torch's operators; and x's gradient from the result's and x, into `grad_input=` if that is given.
 _ACTIVATIONS: dict[str | None, tuple[Callable[..., Any], Callable[..., Any]]] = {
     None: (lambda x: x, lambda grad, x, grad_input=None: grad if grad_input is None else grad_input.copy_(grad)),
@@ -80,25 +80,28 @@ _ABSENT = Form((), torch.float32, False)
 class Gradients:
     """The gradients of one product. It holds no tensor, so equal calls share it."""
 
-    __slots__ = ("_converts", "_grouping", "_multiply", "_widens", "forms", "options")
+    __slots__ = ("_converts", "_grouping", "_multiply", "_widens", "forms", "options", "options_for_a", "options_for_b")
 
     def __init__(self, operands: Tensors, options: Options, multiply: Multiply) -> None:
         """`operands.b` is as stored: N x K under `options.transposed`."""
         self.options, self._multiply, self._grouping = options, multiply, grouping_of(operands)
-        self.forms: Operands[Any] = Operands(*map(Form.of, operands[: len(DIFFERENTIABLE)]))
+        self.forms: Any = Operands(*map(Form.of, operands[: len(DIFFERENTIABLE)]))
         scaled, dtype = operands.scale_a is not None or operands.scale_b is not None, operands.a.dtype
         # f16 lacks the range for a scaled gradient, or an f32 one. tf32 has that range, and f16's precision.
         self._widens = dtype is torch.float16 and (scaled or options.out_dtype is torch.float32)
         self._converts = scaled or operands.b.dtype != dtype or options.out_dtype not in (None, dtype)
+        precision, invariant = "tf32" if self._widens else options.precision, options.batch_invariant
+        # a's gradient reads b the other way round, and has the forward call's rows.
+        self.options_for_a = Options(transposed=not options.transposed, precision=precision, batch_invariant=invariant)
+        self.options_for_b = Options(precision=precision)
+        if invariant:  # its rows must stay rows
+            self.forms = self.forms._replace(a=self.forms.a._replace(column_major=False))
 
     @staticmethod
     def to_save(tensors: Fields, wanted: Sequence[bool]) -> Fields:
         """Each multiplicand is needed for the other's gradient alone."""
-        return (
-            tensors[0] if wanted[1] else None,
-            tensors[1] if wanted[0] else None,
-            *tensors[len(DIFFERENTIABLE) : len(INPUTS)],
-        )
+        a, b = tensors[0] if wanted[1] else None, tensors[1] if wanted[0] else None
+        return a, b, *tensors[len(DIFFERENTIABLE) : len(INPUTS)]
 
     def of_inputs(
         self, grad: Tensor, of_result: Tensor | None, saved: Fields, alpha: float, beta: float, wanted: Sequence[bool]
@@ -110,20 +113,15 @@ class Gradients:
         for_a, for_b = self.factors(grad, saved)
         to_a = to_b = None
         if for_a:
-            (x, b), form = for_a, forms.a._replace(column_major=False) if self.options.batch_invariant else forms.a
+            (x, b), form = for_a, forms.a
             if form.column_major or (offs is None and len(forms.b.shape) > 2 and x.shape[:-2] != form.shape[:-2]):
                 to_a = self._summed_product(x.mT, b if transposed else b.mT, form, offs, alpha)
             else:
-                to_a = self._multiply((x, b, *_NO_TERMS, offs), alpha, 1.0, self.backward_options(not transposed, True))
+                to_a = self._multiply((x, b, *_NO_TERMS, offs), alpha, 1.0, self.options_for_a)
         if for_b:
             to_b = self._summed_product(*for_b, forms.b, offs, alpha)
         to_c = self.of_c(grad, beta, offs, of_result) if wanted[2] else None
         return to_a, to_b, to_c, self.of_bias(grad, offs) if wanted[3] else None
-
-    def backward_options(self, transposed: bool = False, by_rows: bool = False) -> Fields:
-        """`by_rows`: the product's rows are those of the forward call, and so can be batch-invariant."""
-        precision = "tf32" if self._widens else self.options.precision
-        return 0, None, None, transposed, None, False, None, precision, by_rows and self.options.batch_invariant
 
     def through_activation(self, grad: Tensor, x: Tensor, in_place: bool = False) -> Tensor:
         """The gradient of the preactivation `x`. `in_place` writes it over `x`."""
@@ -178,8 +176,8 @@ class Gradients:
             own = _group_of(grad.shape[1], offs) == torch.arange(offs.shape[0], device=offs.device).view(-1, 1, 1)
             grad = torch.where(own, grad.sum(0, dtype=torch.promote_types(grad.dtype, torch.float32)), 0)
         # A recording must see the product whatever the size, so that `warm_up` knows of it.
-        elif type(grad) is Tensor and grad.numel() > (0 if is_recording() else _LARGE) and is_eager(grad):
-            if form.shape != grad.shape[-1:] or not grad.is_contiguous():
+        elif type(grad) is Tensor and grad.numel() > _LARGE * (not is_recording()):
+            if form.shape != grad.shape[-1:] or not (is_eager(grad) and grad.is_contiguous()):
                 return _sum_to(grad, form)
             rows, wide = join_rows(grad), torch.promote_types(grad.dtype, form.dtype)
             options = Options(out_dtype=wide if wide is torch.float32 else None, precision="ieee")
@@ -206,7 +204,7 @@ class Gradients:
         if offs is None and not view:
             x, y = _join_broadcast_batches(x, y, form.shape[:-2])
         tensors = (x if view else x.mT, y, *_NO_TERMS, offs)
-        product = self._multiply(tensors, alpha, 1.0, self.backward_options(), None, view)
+        product = self._multiply(tensors, alpha, 1.0, self.options_for_b, None, view)
         product = product.mT if form.column_major else product
         return product if view or product.dim() == len(form.shape) else product.view(form.shape)
 

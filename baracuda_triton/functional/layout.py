@@ -43,9 +43,8 @@ class TensorMeta(NamedTuple):
 
     def unsqueeze(self, dim: int) -> "TensorMeta":
         at = self.dim() + dim + 1
-        return self._replace(
-            shape=(*self.shape[:at], 1, *self.shape[at:]), strides=(*self.strides[:at], 0, *self.strides[at:])
-        )
+        shape, strides = ((*x[:at], new, *x[at:]) for x, new in ((self.shape, 1), (self.strides, 0)))
+        return self._replace(shape=shape, strides=strides)
 
     def reshape(self, rows: int, columns: int) -> "TensorMeta":
         """All dimensions but the last as one."""
@@ -82,10 +81,8 @@ def problem_of_tensors(
         signature = signature._replace(b_format=plain, grouping=Grouping.NONE, batch=(), k=0)
         kept = OUTPUTS if options.gated else (*OUTPUTS, "c")
         empty = {name: metas[name]._replace(shape=(0, 0), strides=(1, 1)) for name in "ab"}
-        metas, options = (
-            empty | {name: metas[name] for name in kept if name in metas},
-            options._replace(activation=None),
-        )
+        metas = empty | {name: metas[name] for name in kept if name in metas}
+        options = options._replace(activation=None)
     sizes = (*signature.batch, signature.m)
     strides = {name: meta.broadcast_strides(len(sizes) + 1) for name, meta in metas.items()}
     *batches, rows = (Axis(size, {name: strides[name][dim] for name in metas}) for dim, size in enumerate(sizes))
@@ -93,9 +90,7 @@ def problem_of_tensors(
     if signature.grouping is Grouping.NONE:
         batches, rows = _fold_into_rows(_merge([axis for axis in batches if axis.size > 1]), rows)
     single = Axis(1, dict.fromkeys(metas, 0))
-    largest = (
-        sorted(range(len(batches)), key=lambda dim: batches[dim].size)[-2:] if batches[2:] else range(len(batches))
-    )
+    largest = sorted(range(len(batches)), key=lambda dim: batches[dim].size if batches[2:] else 0)[-2:]
     outer, batch = [single, single, *(batches[dim] for dim in sorted(largest))][-2:]
     loops = [axis for dim, axis in enumerate(batches) if dim not in largest]
     steps = {name: tuple(axis.strides[name] * x.dtype.itemsize for axis in loops) for name, x in metas.items()}
@@ -107,9 +102,8 @@ def problem_of_tensors(
 
     layouts = {name: layout(name, meta) for name, meta in metas.items()}
     counts = {"batch": batch.size, "outer": outer.size, "grouping": signature.grouping}
-    problem = problem_of_call(
-        signature._replace(m=rows.size), options, alpha, beta, metas["a"].device, counts | layouts
-    )
+    signature, device = signature._replace(m=rows.size), metas["a"].device
+    problem = problem_of_call(signature, options, alpha, beta, device, counts | layouts)
     return problem, tuple(axis.size for axis in loops), tuple(steps.get(name, ()) for name in DECLARED) if loops else ()
 
 

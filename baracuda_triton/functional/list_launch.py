@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InvalidProblemError
-from ..planner import plan_for
+from ..planner import Plan, PlanCache, plan_for
 from ..problem import ALIGNMENT, DECLARED, SIZE_LIMIT, Grouping, Layout, Operands, device_for, round_up
 from ..problem.description import check_sizes
 from ..problem.operands import INPUTS, VECTORS
@@ -20,6 +20,7 @@ from .layout import problem_of_call
 from .meta import Signature
 
 _FREE_PADDING = 1 << 22  # values
+_plans: PlanCache[Plan] = PlanCache()
 
 
 def run_list(
@@ -65,16 +66,15 @@ def _launch(
     if "c" in given and beta != 0:
         held["c"] = [c.expand(one.wide_shape) for c, one in zip(given["c"], signatures, strict=True)]
     matrices = {name: _made_alike(name, each) for name, each in held.items()}
-    lengths = {"m": [one.m for one in signatures], "n": ns}
-    vectors = {
-        x: _stacked(x, given[x], lengths["m" if "m" in DECLARED[x].axes else "n"]) for x in VECTORS if x in given
-    }
+    vectors = {name: _stacked(name, given[name], signatures) for name in VECTORS if name in given}
     rest: dict[str, Any] = {name: each.layout(name, options.gated) for name, each in matrices.items()}
     rest |= {name: layout for name, (_, layout) in vectors.items()}
     rest |= {"batch": len(groups), "grouping": Grouping.POINTER_ARRAY}
-    typical = some._replace(m=_typical(sum(ms)), n=_typical(sum(ns) // len(ns)), k=_typical(sum(ks) // len(ks)))
-    problem = problem_of_call(typical, options, alpha, beta, home, rest)
-    plan = plan_for(problem, PlanPreference(batch_invariant=bool(options.batch_invariant)))
+    m, n, k = _typical(sum(ms)), _typical(sum(ns) // len(ns)), _typical(sum(ks) // len(ks))
+    key = (home, some.a_format, m, n, k, options, alpha == 1, beta == 1, *rest.items())
+    if (plan := _plans.get(key)) is None:
+        problem = problem_of_call(some._replace(m=m, n=n, k=k), options, alpha, beta, home, rest)
+        plan = _plans.keep(key, plan_for(problem, PlanPreference(batch_invariant=bool(options.batch_invariant))))
 
     _arrays, addresses = upload_arrays(sizes, matrices, home)
     addresses |= {name: stacked.data_ptr() for name, (stacked, _) in vectors.items()}
@@ -108,8 +108,10 @@ def _made_alike(name: str, tensors: list[Tensor]) -> Matrices:
     return Matrices(tensors[0].dtype, by_columns, [x.data_ptr() for x in tensors], leading, lengths)
 
 
-def _stacked(name: str, vectors: Sequence[Tensor], lengths: Sequence[int]) -> tuple[Tensor, Layout]:
+def _stacked(name: str, vectors: Sequence[Tensor], signatures: Sequence[Signature]) -> tuple[Tensor, Layout]:
     """The groups' biases or scales as the rows of one tensor, in one launch."""
+    by_row = "m" in DECLARED[name].axes
+    lengths = [one.m if by_row else one.n for one in signatures]
     single = all(x.numel() == 1 for x in vectors)
     width = 1 if single else round_up(max(lengths), ALIGNMENT)
     padding = vectors[0].new_empty(width)
@@ -118,6 +120,5 @@ def _stacked(name: str, vectors: Sequence[Tensor], lengths: Sequence[int]) -> tu
         if name == "bias" and x.dim() == 2 and x.shape[0] != 1:
             raise InvalidProblemError(f"bias has shape {tuple(x.shape)}; in a list it must be one row, or go in c")
         pieces += [x.reshape(1)] if single else [x.reshape(-1).expand(length), padding[length:]]
-    step = 0 if single else 1
-    strides = (step, 0) if "m" in DECLARED[name].axes else (0, step)
+    strides = (0, 0) if single else (1, 0) if by_row else (0, 1)
     return torch.cat(pieces), Layout(padding.dtype, *strides, batch_stride=width)

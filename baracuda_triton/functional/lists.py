@@ -1,5 +1,6 @@
 """Lists of matrices of any sizes: an operator of their own, with the gradients of `gemm` group by group."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -74,12 +75,10 @@ def _common_size(matrices: Sequence[Any], dim: int) -> int | None:
 def _directly(columns: Sequence[Sequence[Any]], alpha: float, beta: float, options: Options) -> list[Tensor] | None:
     """Plain tensors without gradients. Each group is checked through the cache of single products."""
     groups, signatures = [(*tensors, None) for tensors in zip(*columns, strict=True)], []
-    if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for column in columns for x in column):
-        return None
     try:
         for tensors in groups:
             found = find_call(tensors, alpha, beta, options, "check")
-            if found is None or found[0].signature.batch or not found[0].shared.as_given:
+            if found is None or found[0].shared.tracked or found[0].signature.batch or not found[0].shared.as_given:
                 return None
             signatures.append(found[0].signature)
     except BaracudaError:  # the general route raises it again, and names the group
@@ -184,23 +183,16 @@ class ListProduct(torch.autograd.Function):
             grads = tuple(map(Gradients.through_activation, rules, grads, inputs))
         each = list(zip(rules, grads, groups, strict=True))
         for_a, for_b = zip(*(rule.factors(grad, rule.to_save(x, needs)) for rule, grad, x in each), strict=True)
-        absent, by_rows, summed = (
-            [None] * len(groups),
-            rules[0].backward_options(by_rows=True),
-            rules[0].backward_options(),
-        )
+        absent, summed = [None] * len(groups), rules[0].options_for_b
+        by_rows = summed._replace(batch_invariant=options.batch_invariant)
         columns = (
             _call([Operands(x, b.mT) for x, b in for_a], alpha, 1.0, by_rows) if needs[0] else absent,
             _call([Operands(x.mT, y) for x, y in for_b], alpha, 1.0, summed) if needs[1] else absent,
             [rule.of_c(grad, beta) for rule, grad, _ in each] if needs[2] else absent,
             [rule.of_bias(grad) for rule, grad, _ in each] if needs[3] else absent,
         )
-        return (
-            None,
-            None,
-            None,
-            *(x for group in zip(*columns, *[absent] * (len(DECLARED) - len(columns)), strict=True) for x in group),
-        )
+        by_group = zip(*columns, *[absent] * (len(DECLARED) - len(columns)), strict=True)
+        return None, None, None, *itertools.chain(*by_group)
 
 
 def _autocast(*arguments: Any) -> Fields:
@@ -214,4 +206,4 @@ def _flops(a: Any, b: Any, *_: Any, **__: Any) -> int:
 
 
 _LISTS = ", ".join(f"Tensor[] {name}" for name in _NAMES)
-register("gemm_list", f"({_LISTS}, {OPTIONS}) -> Tensor[]", _real, _fake, _autograd, _autocast, _flops)
+register("gemm_list", f"({_LISTS}, {OPTIONS}) -> Tensor[]", _real, _fake, _autograd, cast=_autocast, flops=_flops)

@@ -1,7 +1,7 @@
 """What a call means: its sizes and types, checked. It reads no strides or data, so it serves fake tensors too."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -85,7 +85,7 @@ def check_device(name: str, tensor: torch.Tensor | None, device: torch.device) -
         raise InvalidProblemError(f"a is on {device} but {name} is on {tensor.device}; they must share a device")
 
 
-def check_out(out: torch.Tensor, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
+def check_out(out: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
     check_device("out", out, device)
     if tuple(out.shape) != tuple(shape):
         raise InvalidProblemError(f"out has shape {tuple(out.shape)} but the result has shape {tuple(shape)}")

@@ -32,9 +32,7 @@ _AUTOCAST_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU).add(t
 library = torch.library.Library("baracuda_triton", "DEF")
 
 
-def register(
-    name: str, schema: str, real: Callable, fake: Callable, autograd: Callable, cast: Callable, flops: Callable
-) -> None:
+def register(name: str, schema: str, real: Any, fake: Any, autograd: Any, *, cast: Callable, flops: Callable) -> None:
     """`Library` costs a fifth of `custom_op`'s time a call, and lets the autograd kernel choose its own forward."""
     # A compiler may choose other strides than eager mode would: the kernels take any, but are fast on these.
     library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order))
@@ -100,9 +98,8 @@ def _autograd(keep: bool, *arguments: Any) -> Any:
     gradients = Gradients(operands, options, multiply)
     both = keep or options.needs_preactivation
     run = functools.partial(below_autograd, ops.gemm_and_preactivation.default if both else ops.gemm.default)
-    results = Product.apply(
-        *operands[: len(DIFFERENTIABLE)], (operands, alpha, beta, gradients, not keep, run, arguments)
-    )
+    recipe = operands, alpha, beta, gradients, not keep, run, arguments
+    results = Product.apply(*operands[: len(DIFFERENTIABLE)], recipe)
     return results[0] if both and not keep else results
 
 
@@ -117,5 +114,5 @@ def _flops(*arguments: Any, **_: Any) -> int:
 
 
 for _name, _results, _keep in (("gemm", "Tensor", False), ("gemm_and_preactivation", "(Tensor, Tensor)", True)):
-    _kernels = (functools.partial(kernel, _keep) for kernel in (_real, _fake, _autograd))
-    register(_name, f"({_TENSORS}, {OPTIONS}) -> {_results}", *_kernels, _autocast, _flops)
+    _kernels: Any = (functools.partial(kernel, _keep) for kernel in (_real, _fake, _autograd))
+    register(_name, f"({_TENSORS}, {OPTIONS}) -> {_results}", *_kernels, cast=_autocast, flops=_flops)

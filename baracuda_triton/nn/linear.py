@@ -79,7 +79,7 @@ class Linear(FusedLayer, torch.nn.Linear):
 
     def _choose_class(self) -> None:
         if (self.activation or self.gated) and torch.nn.Linear in type(self).__mro__:
-            self.__class__ = nonlinear_class(type(self))
+            self.__class__ = nonlinear_class(type(self))  # type: ignore[arg-type]
 
 
 @functools.lru_cache(maxsize=256)

@@ -72,13 +72,9 @@ class Candidates:
     def estimate(self, problem: Problem, limit: Any) -> tuple[np.ndarray, np.ndarray]:
         """Times and splits, by config and by size. `problem` may have an array of sizes, and `limit` one of workspaces.
         A time is infinite where the config makes no sense."""
-        profile, (a, b) = self._profile, multiplicands(problem)
-        tiles = (
-            problem.outer * problem.batch * np.ceil(problem.m / profile.tile_m) * np.ceil(problem.n / profile.tile_n)
-        )
-        wanted = np.minimum(
-            np.floor(self._aims * problem.device.sm_count / tiles), np.floor(problem.k / (2 * profile.step))
-        )
+        profile, (a, b), batches = self._profile, multiplicands(problem), problem.outer * problem.batch
+        tiles = np.ceil(problem.m / profile.tile_m) * np.ceil(problem.n / profile.tile_n) * batches
+        wanted = np.floor(np.minimum(self._aims * problem.device.sm_count / tiles, problem.k / (2 * profile.step)))
         exact = np.where(problem.k > exact_depth(problem), np.ceil(problem.k / (exact_depth(problem) // 2)), 1)
         wanted = np.maximum(1, np.where(self._aims == 0, exact, np.minimum(wanted, _MOST_SLICES)))
         splits = np.maximum(1, np.ceil(problem.k / np.maximum(1, sliced_depth(problem, profile.step, wanted))))
@@ -118,8 +114,7 @@ def _variants(problem: Problem, tiles: Iterable[Config]) -> Iterator[tuple[Confi
 
 def _interpreter_steps(problem: Problem, profile: Profile, tiles: Any) -> Any:
     """Python's overhead for each step, and NumPy's time for each element, in units of the former."""
-    elements = (profile.tile_m + profile.tile_n) * profile.step + profile.tile_m * profile.tile_n * (
-        1 + profile.step / 64
-    )
+    tile_m, tile_n, step = profile[:3]
+    elements = (tile_m + tile_n) * step + tile_m * tile_n * (1 + step / 64)
     detour = np.where((profile.a_copy + profile.b_copy > 0) == problem.split_f32, 1, 100)
-    return tiles * (2 + np.ceil(problem.k / profile.step)) * (1 + elements / 30_000) * detour
+    return tiles * (2 + np.ceil(problem.k / step)) * (1 + elements / 30_000) * detour

@@ -27,7 +27,7 @@ _FIRST_OCTAVE = (*range(1, 17), *range(32, 513, 16))  # tiles' sides are 1, 8 or
 _BUCKETS_AN_OCTAVE = 32
 _TYPICAL_SIZE = 1024
 _INVARIANT_ROWS = 256  # batch-invariant plans are chosen as if for this many rows, and `_TYPICAL_SIZE` for N or K
-_layers: PlanCache["_Layer"] = PlanCache(512)
+_layers: PlanCache["LayerChoices"] = PlanCache(512)
 
 
 class Choice(NamedTuple):
@@ -47,7 +47,7 @@ def choose(problem: Problem, outline: Outline, preference: PlanPreference, use_t
     if preference.batch_invariant:  # its choice is made for one M, so it must not be shared along K
         outline = along_m(outline)
     # Any other limit on the workspace may fall within a bucket.
-    choice = None if preference.max_workspace_bytes else _layer_of(outline, preference).choice_at(outline.size)
+    choice = None if preference.max_workspace_bytes else choices_of(outline, preference).choice_at(outline.size)
     if choice := choice or next(_ranked(problem, preference), None):
         return choice
     raise NotSupportedError("a product with 2^31 tiles or more is not supported")
@@ -76,16 +76,16 @@ def bucket_of(size: int) -> tuple[int, int]:
 def _ranked(problem: Problem, preference: PlanPreference) -> Iterator[Choice]:
     outline = along_m(outline_of(problem)) if preference.batch_invariant else outline_of(problem)
     unlimited = preference._replace(max_workspace_bytes=None)
-    choices = _layer_of(outline, unlimited).ranking(*bucket_of(outline.size))
+    choices = choices_of(outline, unlimited).ranking(*bucket_of(outline.size))
     return (choice for choice in choices if _allowed(problem, choice.config, preference))
 
 
-def _layer_of(outline: Outline, preference: PlanPreference) -> "_Layer":
+def choices_of(outline: Outline, preference: PlanPreference) -> "LayerChoices":
     key = (outline.layer, preference)
-    return _layers.get(key) or _layers.keep(key, _Layer(outline, preference))
+    return _layers.get(key) or _layers.keep(key, LayerChoices(outline, preference))
 
 
-class _Layer:
+class LayerChoices:
     """The choices for all problems that differ only along their row axis."""
 
     def __init__(self, outline: Outline, preference: PlanPreference) -> None:

@@ -45,10 +45,10 @@ def problem_from(form: Problem, numbers: Sequence[int]) -> Problem:
     """The inverse of `outline_of`."""
     left = iter(numbers)
     sizes: dict[str, Any] = {name: next(left) for name in _SIZES}
-    layouts = (
-        x and Layout._make([x.dtype, *(next(left) if y > 1 else y for y in x.strides), x.aligned]) for x in form.layouts
-    )
-    return form._replace(**sizes, layouts=Operands._make(layouts))
+    layouts = form.layouts.present()
+    for name, x in layouts.items():
+        layouts[name] = Layout._make([x.dtype, *(next(left) if kind > 1 else kind for kind in x.strides), x.aligned])
+    return form._replace(**sizes, layouts=Operands(**layouts))
 
 
 def row_axis(problem: Problem) -> str:
@@ -71,6 +71,5 @@ def with_rows(problem: Problem, axis: str, size: int) -> Problem:
 def _stand_in(stride: int, itemsize: int) -> int:
     if stride <= 1:
         return int(stride)
-    return (_HUGE_STRIDE if stride * itemsize >= _HUGE_STRIDE else _TYPICAL_STRIDE) + (
-        stride * itemsize % ALIGNMENT != 0
-    )
+    nbytes = stride * itemsize
+    return (_HUGE_STRIDE if nbytes >= _HUGE_STRIDE else _TYPICAL_STRIDE) + (nbytes % ALIGNMENT != 0)

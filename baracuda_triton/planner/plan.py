@@ -53,6 +53,12 @@ class Plan:
         """Its configs, with any number of slices counted as one."""
         return self.config[:-2], self.config.split > 1, self.config.pack, self.minor
 
+    @property
+    def lowering(self) -> Traced:
+        """From the outline's numbers and the split, to a `Program`, the workspace's size and the program's values."""
+        key = (self.outline.form, self.variant)
+        return _lowerings.get(key) or _lowerings.keep(key, Traced())
+
     def run(self, stream: int, workspace: int, alpha: float, beta: float, addresses: Sequence[int]) -> None:
         """Start the kernels on a raw stream handle and on addresses in slot order, which the API has checked."""
         (self._runner or self.load())(stream, workspace, alpha, beta, addresses)
@@ -68,11 +74,9 @@ class Plan:
                 _say_it_is_slow()
             self._runner = functools.partial(interpret, self.launches)
             return self._runner
-        key = (self.outline.form, self.variant)
-        lowering = _lowerings.get(key) or _lowerings.keep(key, Traced())
         try:
             numbers = (*self.outline.numbers, self.config.split)
-            program, self.workspace_bytes, values = lowering(numbers, self._lower, before_compiling)
+            program, self.workspace_bytes, values = self.lowering(numbers, self._lower, before_compiling)
             self._runner = program.bind(values)
         except InternalError as error:
             if self._table is None:

@@ -2,6 +2,7 @@
 interrupt nor another tuner loses anything."""
 
 import contextlib
+import dataclasses
 import functools
 import json
 import os
@@ -9,7 +10,7 @@ import re
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, get_type_hints
+from typing import Any, get_type_hints
 
 from ..backends import BACKENDS, Config
 from ..errors import InvalidProblemError
@@ -29,10 +30,16 @@ class TableError(InvalidProblemError):
     """A tuning table cannot be read or written."""
 
 
-class Table(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Table:
     path: Path
     configs: dict[str, Config]  # by table_key
     document: dict[str, Any]  # everything in the file, so that saving keeps what a user added to it
+
+    @functools.cached_property
+    def sizes(self) -> set[int]:
+        found = (re.search(r"(\d{1,10})x(\d{1,10})x(\d{1,10})", key) for key in self.configs)
+        return {int(size) for sizes in found if sizes for size in sizes.groups()}
 
 
 _in_use: dict[str, Table] = {}  # by the file's name
@@ -47,8 +54,7 @@ def tuned_config(problem: Problem) -> tuple[Config, Path] | None:
 
 def tuned_sizes(device: Device) -> set[int]:
     """Every M, N and K that has an entry."""
-    found = (re.search(r"(\d+)x(\d+)x(\d+)", key) for key in _table_of(device).configs)
-    return {int(size) for sizes in found if sizes for size in sizes.groups()}
+    return _table_of(device).sizes
 
 
 def warn_of_entry(path: Path, problem: Problem, fault: object) -> None:

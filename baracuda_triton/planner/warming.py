@@ -1,4 +1,4 @@
-"""Compiling many kernels at once: those of given plans, or those that layers need for any number of rows."""
+"""Layers whose rows change: the quick way to their launches, and compiling at once all that they may need."""
 
 import contextlib
 import functools
@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
+from ..backends import Config
 from ..errors import NotSupportedError
 from ..problem import SIZE_LIMIT, Grouping, Problem
 from ..runtime.binaries import compile_in_parallel
@@ -13,15 +14,15 @@ from ..runtime.launch import Runner
 from ..runtime.tracing import Traced
 from ..types import PlanPreference
 from .cache import PlanCache
-from .heuristics import bucket_of, bucket_tops, choose
+from .heuristics import bucket_of, bucket_tops, choices_of, choose
 from .outline import Outline, outline_of, row_axis, with_rows
-from .plan import Plan
+from .plan import Plan, is_recording, select_plan
 from .user_tables import tuned_sizes
 
 _SIZES_OF_A_VARYING_LAYER = 3  # two are just a prompt and a token, or a last short batch
 _LEAST_REACH = 4096  # rows
 _LARGEST_UNIT = 1024  # no kernel depends on whether a size is a multiple of more
-_seen: PlanCache[dict[int, Problem]] = PlanCache(512)  # each layer's first few sizes
+_layers: PlanCache["_Layer"] = PlanCache(512)
 
 
 def compile_plans(plans: Iterable[Plan], progress: bool = False) -> None:
@@ -68,24 +69,43 @@ def _row_axes(problem: Problem) -> set[str]:
     return {"m", "k"} if may_sum and problem.a_kind.packing == 1 else {"m"}
 
 
-def load_in_model(plan: Plan, preference: PlanPreference) -> Runner:
-    """`plan.load()`. But once a layer's rows are seen to vary, a missing kernel brings all that such layers may want:
-    a model then stalls once, on every core, and not at each new shape."""
-    key = (plan.outline.layer, preference)
-    sizes = _seen.get(key) or _seen.keep(key, {})
-    if len(sizes) < _SIZES_OF_A_VARYING_LAYER:
-        sizes[plan.outline.size] = plan.problem
-    varies = len(sizes) == _SIZES_OF_A_VARYING_LAYER
-    return plan.load(functools.partial(_compile_ahead, plan.outline.size) if varies else None)
+def launcher_for(problem: Problem, outline: Outline, preference: PlanPreference) -> tuple[Runner, int]:
+    """What the problem's plan would run, and its workspace, for a caller whose layers meet ever new row counts."""
+    key = (outline.layer, preference)
+    layer = _layers.get(key) or _layers.keep(key, _Layer(outline, preference))
+    if len(layer.seen) < _SIZES_OF_A_VARYING_LAYER:
+        layer.seen[outline.size] = problem
+    choice = layer.choices.choice_at(outline.size) if layer.choices and outline.size not in layer.tuned else None
+    lowering = choice and layer.lowerings.get(choice.config)
+    if choice and lowering and (found := lowering.replay((*outline.numbers, choice.config.split))):
+        program, workspace_bytes, values = found
+        return program.bind(values), workspace_bytes
+    plan, varies = select_plan(problem, outline, preference), len(layer.seen) == _SIZES_OF_A_VARYING_LAYER
+    runner = plan.load(functools.partial(_compile_ahead, outline.size) if varies else None)
+    if choice:
+        layer.lowerings[plan.config] = plan.lowering
+    return runner, plan.workspace_bytes
+
+
+class _Layer:
+    def __init__(self, outline: Outline, preference: PlanPreference) -> None:
+        self.seen: dict[int, Problem] = {}  # its first few sizes
+        self.tuned = tuned_sizes(outline.form.device)
+        self.lowerings: dict[Config, Traced] = {}
+        # Unless more than the bucket decides, a plan need not be made to find its lowering.
+        plain = not (is_recording() or outline.form.split_f32 or (preference.batch_invariant and outline.axis != "m"))
+        self.choices = choices_of(outline, preference) if plain else None
 
 
 def _compile_ahead(size: int) -> None:
-    varying: list[Any] = [(key, list(sizes.items())) for key, sizes in list(_seen.items()) if len(sizes) > 1]
-    largest = max([size, *(seen for _, sizes in varying for seen, _ in sizes)])
+    """Once a layer's rows are seen to vary, a missing kernel brings all that such layers may want. A model then stalls
+    once, on every core, and not at each new shape."""
+    varying: list[Any] = [(key, dict(layer.seen)) for key, layer in list(_layers.items()) if len(layer.seen) > 1]
+    largest = max([size, *(max(seen) for _, seen in varying)])
     reach = _LEAST_REACH if largest <= _LEAST_REACH else min(4 * largest, SIZE_LIMIT - 1)
     plans = []
-    for (_, preference), sizes in varying:
-        if (problem := sizes[-1][1]).device.ordinal is not None:
+    for (_, preference), seen in varying:
+        if (problem := seen[max(seen)]).device.ordinal is not None:
             with contextlib.suppress(NotSupportedError):  # so many rows may be too many for this layer
                 plans += plans_up_to(problem, preference, reach)
     compile_in_parallel(launch.kernel for plan in plans for launch in plan.launches)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import numbers
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +20,6 @@ ADDRESS_LIMIT = 2**63
 
 Stream = torch.cuda.Stream | int | None
 ASKING: Any = object()  # in place of a stream: check the call, and launch nothing
-NULL = (0, None)  # what `locate` makes of None
 _VIEWS = (MatrixRef, VectorRef, Workspace)
 
 
@@ -28,42 +27,41 @@ class NegativeViewError(InvalidProblemError):
     """Only a caller that may allocate can mend it."""
 
 
-def locate(operand: Any) -> tuple[int, Hashable]:
-    """Its address, and every other fact that a verdict on it rests on. Warm calls spend most of their time here."""
-    if operand is None:
-        return NULL
-    if type(operand) is int:
-        return operand, operand & 15 if 0 < operand < ADDRESS_LIMIT else (operand,)
-    if isinstance(operand, Tensor):
+def locate_all(operands: Sequence[Any], facts: list[Any]) -> list[int]:
+    """Their addresses. Every other fact that a verdict on them rests on is added to `facts`.
+
+    Warm calls spend most of their time here.
+    """
+    addresses = [0] * len(operands)
+    for slot, x in enumerate(operands):
+        if x is None:
+            continue
+        if type(x) is not Tensor:
+            if isinstance(x, Packed):
+                facts += (x.kind, x.dim, x.length)
+                x = x.data
+            elif isinstance(x, _VIEWS):
+                facts += (type(x), x[1:])
+                x = x[0]
+            if not isinstance(x, Tensor):
+                addresses[slot] = address = x if type(x) is int else address_of("a pointer", x)
+                facts += (slot, address & 15 if 0 < address < ADDRESS_LIMIT else (address,))
+                continue
         try:
-            address = operand.data_ptr()
-            if operand.is_neg():
-                raise NegativeViewError("an operand is a negative view, whose memory lacks the sign: use resolve_neg()")
-            if operand.storage_offset():
-                check_memory(operand)
-            return address, (
-                address & 15 if address else -1,
-                operand.dtype,
-                operand.device,
-                operand.shape,
-                operand.stride(),
-            )
-        except InvalidProblemError:
-            raise
+            addresses[slot] = address = x.data_ptr()
+            facts += (slot, address & 15 if address else -1, x.dtype, x.device, x.shape, x.stride())
         except RuntimeError as error:
             raise InvalidProblemError(f"an operand is a tensor without strided memory of its own: {error}") from None
-    if isinstance(operand, Packed):
-        address, facts = locate(operand.data)
-        return address, (facts, operand.kind, operand.dim, operand.length)
-    if isinstance(operand, _VIEWS):
-        address, facts = locate(operand[0])
-        return address, (facts, type(operand).__name__, operand[1:])
-    return locate(address_of("a pointer", operand))
+        if x.is_neg():
+            raise NegativeViewError("an operand is a negative view, whose memory lacks the sign: use resolve_neg()")
+        if x.storage_offset():
+            check_memory(x)
+    return addresses
 
 
 def address_of(name: str, pointer: Any) -> int:
     if isinstance(pointer, Tensor):
-        return locate(pointer)[0]
+        return locate_all([pointer], [])[0]
     if pointer is not None and not (isinstance(pointer, numbers.Integral) and 0 <= int(pointer) < ADDRESS_LIMIT):
         raise InvalidProblemError(f"{name} is {pointer!r:.60} and must be a tensor, an address below 2^63, or None")
     return int(pointer or 0)

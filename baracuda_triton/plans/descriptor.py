@@ -127,7 +127,8 @@ def slots_of(product: GemmDescriptor) -> dict[str, Slot]:
 def problem_of(product: GemmDescriptor, device: Device, layouts: Mapping[str, Any], **rest: Any) -> Problem:
     """The planner's view of a resolved descriptor. `rest` holds alpha, beta or a grouping."""
     options: dict[str, Any] = {name: getattr(product, name) for name in ("batch", "activation", "gated", "split_f32")}
-    return make_problem(device, *formats_of(product), product.m, product.n, product.k, **options, **layouts, **rest)
+    a, b = formats_of(product)
+    return make_problem(device, a, b, product.m, product.n, product.k, **options, **layouts, **rest)
 
 
 def dense_layouts(product: GemmDescriptor, alignment: int = 1, with_c: bool = False) -> dict[str, Layout]:

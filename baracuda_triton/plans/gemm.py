@@ -1,23 +1,107 @@
-"""The plan of a plain or batched product."""
+"""The plan of a plain or batched product. A call is checked once, in the order of the statuses (2, 3, 1, 4), and then
+run many times."""
 
 import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..errors import Status
-from ..planner import PlanCache
-from ..problem import Device, Problem, device_for
-from ..problem.overlap import Window
+from ..errors import InvalidProblemError, NotSupportedError, Status
+from ..planner import Plan, PlanCache
+from ..problem import Device, Operands, Problem, device_for
+from ..problem.operands import ADDRESS_SLOTS, INPUTS
+from ..problem.overlap import Window, overlap, overlaps_itself
+from ..runtime.launch import Runner
 from ..types import FamilyKind, MatrixMut, Workspace
-from .arguments import ASKING, NULL, NegativeViewError, Stream, locate, real, stream_handle
-from .call import CheckedCall
-from .descriptor import GemmDescriptor, dense_layouts, problem_of
-from .placement import MatrixLike, VectorLike
+from .arguments import ADDRESS_LIMIT, ASKING, NegativeViewError, Stream, common_device, locate_all, real, stream_handle
+from .descriptor import GemmDescriptor, dense_layouts, problem_of, slots_of
+from .placement import MatrixLike, Scratch, VectorLike, place_all
 from .selected import SelectedPlan
 
-_calls: PlanCache[CheckedCall] = PlanCache()
+_C, _D = map(ADDRESS_SLOTS.index, "cd")
+_WRITTEN = ("d", "workspace")
+_calls: PlanCache["CheckedCall"] = PlanCache()
+
+
+class CheckedCall:
+    """The verdict on all calls that differ from an accepted one in their addresses alone. It holds no tensor."""
+
+    def __init__(
+        self,
+        product: GemmDescriptor,
+        given: Operands[Any],
+        workspace: Workspace | torch.Tensor | None,
+        alpha: float,
+        beta: float,
+        home: torch.device | None,
+        alignment: int,
+        choose: Callable[[Problem, Scratch], Plan],
+    ) -> None:
+        """Raise unless the call is sound. Addresses are `home`'s if no operand is a tensor."""
+        placed = place_all(slots_of(product), given._asdict(), product.batch)
+        if beta and "c" not in placed:
+            raise InvalidProblemError(f"c is null, so beta is {beta} and must be 0")
+        scratch = Scratch.of(workspace)
+        device = common_device({name: place.pointer for name, place in placed.items()} | scratch.pointers)
+        windows = self._windows = {name: place.window for name, place in placed.items()} | scratch.windows
+        self._d_bytes, self._workspace_bytes = (windows[name].nbytes if name in windows else 0 for name in _WRITTEN)
+        self._reads = [(index, -windows[name].nbytes) for index, name in enumerate(INPUTS) if name in windows]
+        self._last_interleaved: Any = None  # addresses whose ranges met, though no bytes did
+        self._c_is_like_d = "c" in windows and windows["c"][1:] == windows["d"][1:]
+        if overlaps_itself(windows["d"]):
+            raise InvalidProblemError(
+                f"d overlaps itself: with stride_d {placed['d'].batch_stride} and ldd {placed['d'].leading_dimension} "
+                "its batches share elements, and each must have its own"
+            )
+        _refuse_overlap(windows)
+
+        layouts = {name: place.layout for name, place in placed.items()}
+        problem = problem_of(product, device_for(device or home), layouts, alpha=alpha, beta=beta)
+        for name, window in windows.items():
+            if window.address + window.nbytes > ADDRESS_LIMIT:
+                raise NotSupportedError(
+                    f"{name} spans {window.nbytes} bytes, which is not supported: it must end below 2^63"
+                )
+
+        for place in placed.values():
+            place.check_alignment(alignment)
+        self._device, self._plan = problem.device, choose(problem, scratch)
+
+    @functools.cached_property
+    def _launch(self) -> Runner:
+        return self._plan.load()
+
+    def run(self, addresses: list[int], alpha: float, beta: float, stream: Stream) -> None:
+        """The workspace's address comes last. Only overlap is left to check, which ranges nearly always settle."""
+        workspace = addresses.pop()
+        d, d_bytes, workspace_bytes = addresses[_D], self._d_bytes, self._workspace_bytes
+        near = workspace and -workspace_bytes < workspace - d < d_bytes
+        for index, below in self._reads:
+            start = addresses[index]
+            if (below < start - d < d_bytes and not (index == _C and start == d and self._c_is_like_d)) or (
+                workspace and below < start - workspace < workspace_bytes
+            ):
+                near = True
+        if near and (addresses, workspace) != self._last_interleaved:
+            at = dict(zip(ADDRESS_SLOTS, addresses, strict=False), workspace=workspace)
+            _refuse_overlap({name: Window(at[name], *old[1:]) for name, old in self._windows.items()})
+            self._last_interleaved = addresses, workspace
+        if stream is not ASKING:
+            self._launch(stream_handle(stream, self._device), workspace, alpha, beta, addresses)
+
+
+def _refuse_overlap(windows: Mapping[str, Window]) -> None:
+    for written, (name, window) in itertools.product(_WRITTEN, windows.items()):
+        may_be_it = name == written or (name, written) == ("c", "d")
+        if written in windows and not (may_be_it and window == windows[written]) and overlap(windows[written], window):
+            raise InvalidProblemError(
+                f"{written} (at {windows[written].address:#x}) overlaps {name} (at {window.address:#x}); "
+                f"they must share no byte{', unless c is exactly d' if may_be_it else ''}"
+            )
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -59,42 +143,28 @@ class GemmPlan(SelectedPlan):
             alpha = real("alpha", alpha)
         if type(beta) is not float:
             beta = real("beta", beta) if beta is not None else 0.0 if c is None else 1.0
+        operands = (a, b, c, bias, scale_a, scale_b, None, d, None, workspace)  # in slot order, and the workspace
+        facts = [self, alpha == 1.0, beta == 1.0, not beta]
         try:
-            a_at, a_facts = locate(a)
-            b_at, b_facts = locate(b)
-            d_at, d_facts = locate(d)
-            c_at, c_facts = NULL if c is None else locate(c)
-            bias_at, bias_facts = NULL if bias is None else locate(bias)
-            scale_a_at, scale_a_facts = NULL if scale_a is None else locate(scale_a)
-            scale_b_at, scale_b_facts = NULL if scale_b is None else locate(scale_b)
-            scratch_at, scratch_facts = NULL if workspace is None else locate(workspace)
+            addresses = locate_all(operands, facts)
+            call = _calls[tuple(facts)]
         except NegativeViewError:
-            given = {"a": a, "b": b, "c": c, "d": d, "bias": bias, "scale_a": scale_a, "scale_b": scale_b}
-            if not any(map(_is_negative, given.values())):
+            if not any(map(_is_negative, operands[:-1])):
                 raise
-            self._run_resolved(given, stream, alpha=alpha, beta=beta, workspace=workspace)
-            return
-        key = (
-            self, alpha == 1.0, beta == 1.0, not beta,
-            a_facts, b_facts, c_facts, d_facts, bias_facts, scale_a_facts, scale_b_facts, scratch_facts,
-        )  # fmt: skip
-        try:
-            call = _calls[key]
+            present = Operands(*operands[:-1]).present()
+            return self._run_resolved(present, stream, alpha=alpha, beta=beta, workspace=workspace)
         except (KeyError, TypeError):
-            given = {"a": a, "b": b, "c": c, "d": d, "bias": bias, "scale_a": scale_a, "scale_b": scale_b}
+            given = Operands(*operands[:-1])
             call = CheckedCall(self.descriptor, given, workspace, alpha, beta, self.device, 1, self._plan_for)
-            _calls.keep(key, call)
-        addresses = (a_at, b_at, c_at, bias_at, scale_a_at, scale_b_at, 0, d_at, 0)
-        call.check(addresses, scratch_at)
-        if stream is not ASKING:
-            call.launch(stream_handle(stream, call.device), scratch_at, alpha, beta, addresses)
+            _calls.keep(tuple(facts), call)
+        return call.run(addresses, alpha, beta, stream)
 
     def _run_resolved(self, given: dict[str, Any], stream: Stream, **others: Any) -> None:
         """Run on copies of negative views, which are made on the run's stream."""
         handle = None if stream is ASKING or stream is None else stream_handle(stream, device_for(self.device))
         with torch.cuda.stream(None if handle is None else torch.cuda.get_stream_from_external(handle)):
-            copies = {name: _resolved(x) for name, x in given.items() if _is_negative(x)}
-            self.run(**given | copies, **others, stream=stream)
+            copies: dict[str, Any] = {name: _resolved(x) for name, x in given.items() if _is_negative(x)}
+            self.run(**given | copies | others, stream=stream)
             if "d" in copies and stream is not ASKING:
                 given["d"].copy_(copies["d"])
 

@@ -14,7 +14,7 @@ from ..problem.overlap import Window, first_clash
 from ..problem.pointer_arrays import Matrices, upload_arrays
 from ..runtime.launch import in_slot_order
 from ..types import FamilyKind, MatrixMut, MatrixRef, Workspace
-from .arguments import Stream, common_device, locate, real, stream_handle, whole
+from .arguments import Stream, common_device, locate_all, real, stream_handle, whole
 from .descriptor import GemmDescriptor, dense_layouts, problem_of, slots_of
 from .placement import MatrixLike, Placement, Scratch, VectorLike, place_all
 from .selected import SelectedPlan
@@ -34,9 +34,7 @@ def grouped_problem(
 ) -> Problem:
     """The problem of `typical.batch` groups that are about as large as `typical` says, and by default aligned."""
     usual = {name: x._replace(batch_stride=0) for name, x in dense_layouts(typical, ALIGNMENT, with_c=True).items()}
-    problem = problem_of(
-        typical, device, usual | dict(layouts), alpha=alpha, beta=beta, grouping=Grouping.POINTER_ARRAY
-    )
+    problem = problem_of(typical, device, {**usual, **layouts}, alpha=alpha, beta=beta, grouping=Grouping.POINTER_ARRAY)
     return problem._replace(m=min(typical.m * typical.batch, SIZE_LIMIT - 1))
 
 
@@ -180,8 +178,9 @@ class GroupedGemmPlan(SelectedPlan):
         ):
             raise InvalidProblemError(f"run was given {prepared!r:.60} and takes what this plan's prepare returned")
         alpha, beta = real("alpha", alpha), real("beta", prepared.has_c if beta is None else beta)
-        scratch_at, scratch_facts = locate(workspace)
-        key = (self, prepared.token, alpha == 1.0, beta == 1.0, not beta, scratch_at, scratch_facts)
+        facts = [self, prepared.token, alpha == 1.0, beta == 1.0, not beta]
+        [scratch_at] = locate_all([workspace], facts)
+        key = (*facts, scratch_at)
         plan = _plans.get(key) or _plans.keep(key, self._plan_run(prepared, alpha, beta, Scratch.of(workspace)))
         plan.run(stream_handle(stream, prepared.device), scratch_at, alpha, beta, prepared.addresses)
 

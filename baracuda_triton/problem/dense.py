@@ -12,13 +12,7 @@ from .formats import Format
 from .operands import DECLARED
 
 # Which of A, B and D hold a matrix for each batch or group.
-_STACKED = {
-    Grouping.NONE: "abd",
-    Grouping.ROWS: "b",
-    Grouping.COLUMNS: "a",
-    Grouping.DEPTH: "d",
-    Grouping.POINTER_ARRAY: "",
-}
+_STACKED = {Grouping.NONE: "abd", Grouping.ROWS: "b", Grouping.COLUMNS: "a", Grouping.DEPTH: "d"}
 
 
 def dense_problem(
@@ -72,9 +66,9 @@ def dense_problem(
         line = max(1, columns if orders[role] == "r" else rows)
         strides = (line, 1) if orders[role] == "r" else (1, line)
         aligned = grouping is not Grouping.POINTER_ARRAY or line * dtype.itemsize % ALIGNMENT == 0
-        return Layout(dtype, *strides, rows * columns * (role in _STACKED[grouping]), aligned=aligned)
+        return Layout(dtype, *strides, rows * columns * (role in _STACKED.get(grouping, "")), aligned=aligned)
 
     layouts: dict[str, Any] = {name: layout_of(name, dtype) for name, dtype in dtypes.items() if dtype}
     kind = ActivationKind(activation) if activation else None
     options: dict[str, Any] = {"batch": batch, "gated": gated, "grouping": grouping, "split_f32": split_f32}
-    return make_problem(device, *formats, m, n, k, activation=kind, **options, **layouts)
+    return make_problem(device, formats[0], formats[1], m, n, k, activation=kind, **options, **layouts)

@@ -144,8 +144,7 @@ def stored_shape(name: str, a: Format, b: Format, m: int, n: int, k: int, gated:
     """An operand's rows and columns, in stored elements."""
     packing = (a if name == "a" else b).element.packing
     sizes = {"m": m, "n": n, "k": ceil_div(k, packing), "w": n // 2 if gated else n, "s": b.scale_rows(k), "1": 1}
-    rows, columns = DECLARED[name].axes
-    return sizes[rows], sizes[columns]
+    return sizes[DECLARED[name].axes[0]], sizes[DECLARED[name].axes[1]]
 
 
 def _canonical(name: str, layout: Layout, rows: int, columns: int, batch: int, outer: int) -> Layout:
@@ -164,9 +163,7 @@ def _canonical(name: str, layout: Layout, rows: int, columns: int, batch: int, o
             col_stride = round_up(rows, vector) if row_stride == 1 and rows > 1 else 1
         if rows == 1:
             row_stride = round_up(columns or 1, vector) if col_stride == 1 else 1
-    return Layout(
-        dtype, row_stride, col_stride, batch_stride if batch > 1 else 0, outer_stride if outer > 1 else 0, aligned
-    )
+    return Layout(dtype, row_stride, col_stride, batch_stride * (batch > 1), outer_stride * (outer > 1), aligned)
 
 
 def _check(problem: Problem) -> None:

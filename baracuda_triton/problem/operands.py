@@ -37,9 +37,8 @@ class Operands(NamedTuple, Generic[T]):
         return {name: x for name, x in zip(self._fields, self, strict=True) if x is not None}
 
 
-DECLARED: dict[str, Declaration] = {
-    name: hint.__metadata__[0] for name, hint in get_type_hints(Operands, include_extras=True).items()
-}
+_HINTS = get_type_hints(Operands, include_extras=True)
+DECLARED: dict[str, Declaration] = {name: hint.__metadata__[0] for name, hint in _HINTS.items()}
 
 
 def named(*roles: str) -> tuple[str, ...]:

@@ -36,9 +36,8 @@ def upload_arrays(
     sizes: Sequence[tuple[int, int, int]], operands: Mapping[str, Matrices], device: torch.device
 ) -> tuple[Tensor, dict[str, int]]:
     """One tensor of all the arrays, copied without synchronising, and each array's address by its launch slot."""
-    arrays = {name: x.addresses for name, x in operands.items()} | {
-        "ld" + name: x.leading for name, x in operands.items()
-    }
+    arrays = {name: x.addresses for name, x in operands.items()}
+    arrays |= {"ld" + name: x.leading for name, x in operands.items()}
     triples = np.array([*sizes, *[(0, 0, 0)] * (len(sizes) % 2)], np.int32).ravel().view(np.int64)
     uploaded = _upload(np.append(np.array(list(arrays.values()), np.int64), triples), device)
     return uploaded, {name: uploaded.data_ptr() + 8 * len(sizes) * row for row, name in enumerate([*arrays, "offs"])}

@@ -39,9 +39,8 @@ _SETTINGS = (
 )
 _HARMLESS = ("TRITON_CACHE_DIR", "TRITON_HOME", "TRITON_ALWAYS_COMPILE", "TRITON_INTERPRET")
 # Read at import, with the modules: an edit after that must not be credited to the code that is running.
-_SOURCES = sorted(
-    path for name in ("kernels", "backends", "runtime") for path in Path(__file__).parents[1].glob(f"{name}/**/*.py")
-)
+_FOLDERS = [Path(__file__).parents[1] / name for name in ("kernels", "backends", "runtime")]
+_SOURCES = sorted(path for folder in _FOLDERS for path in folder.rglob("*.py"))
 _SOURCE_DIGEST = hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCES))).hexdigest()
 
 

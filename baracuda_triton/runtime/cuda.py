@@ -9,8 +9,8 @@ import functools
 import mmap
 import struct
 import threading
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from cuda.bindings import driver
 
@@ -28,19 +28,6 @@ _TYPE_BY_SIZE = {size: getattr(_Type, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}")
 _loaded: dict[tuple[Kernel, int | None], tuple[Binary, Any]] = {}
 
 
-class _TensorMap(NamedTuple):
-    """Where a descriptor and the numbers that it is encoded from lie in the frame."""
-
-    view: Any
-    held: int  # the word with the address that it holds now
-    wanted: int  # and with the one that it should hold
-    shape: list[int]
-    strides: list[int]
-    itemsize: int
-    dtype: Any
-    rest: tuple[Any, ...]  # the other arguments of the encoder
-
-
 class Program:
     """Launches whose integers are symbols. It serves every plan whose lowering replays the same trace.
 
@@ -55,7 +42,7 @@ class Program:
         self._pack = struct.Struct(f"Q2d{addresses}Q").pack_into
         arguments = [argument for launch in launches for argument in launch.kernel.runtime_arguments]
         descriptors = sum(isinstance(argument, Descriptor) for argument in arguments)
-        most = len(SLOTS) + 2 * len(arguments) + 10 * descriptors + 5 * len(launches)  # words of either kind
+        most = len(SLOTS) + 2 * len(arguments) + 13 * descriptors + 5 * len(launches)  # words of either kind
         self._fixed_words = round_up(most, _MAP_WORDS)
         memory = mmap.mmap(-1, 8 * (2 * self._fixed_words + descriptors * _MAP_WORDS), mmap.MAP_PRIVATE)  # so aligned
         self._frame, self._base = memoryview(memory).cast("q"), ctypes.addressof(ctypes.c_char.from_buffer(memory))
@@ -63,10 +50,10 @@ class Program:
         self._symbols: dict[str, int] = {}
         self.symbols: list[Symbol] = []  # whose values `bind` takes
         self._shifted: list[tuple[int, int, int, int]] = []  # a word, made from a slot, another word and an alignment
-        self._maps: list[_TensorMap] = []
+        # For each descriptor: a view of it, the words with the address that it holds and should hold, and its encoder.
+        self._maps: list[tuple[Any, int, int, Callable[[int], None]]] = []
         with _current(self._context):
             self._steps = [self._prepare(launch, device) for launch in launches]
-        self._moves = [each[:3] for each in self._maps]
         self._region = self._frame[self._fixed_words : self._values_at + len(self.symbols)].cast("B")
         self._state: bytearray | None = None  # whose contents the region holds
         self._pack_values = struct.Struct(f"{len(self.symbols)}q").pack
@@ -85,13 +72,13 @@ class Program:
                 self._switch_to(state)
             for word, slot, offset, alignment in self._shifted:
                 frame[word] = -(-(frame[slot] + frame[offset]) // alignment) * alignment
-            if self._state is None:
-                self._encode()
-                self._state = state
-            for view, held, wanted in self._moves:
-                if frame[held] != frame[wanted]:
+            for view, held, wanted, encode in self._maps:
+                if self._state is None:
+                    encode(frame[wanted])
+                elif frame[held] != frame[wanted]:
                     _check(*driver.cuTensorMapReplaceAddress(view, frame[wanted]))
-                    frame[held] = frame[wanted]
+                frame[held] = frame[wanted]
+            self._state = state
             for config, function, parameters, _, _ in self._steps:
                 config.hStream = stream
                 if status := driver.cuLaunchKernelEx(config, function, parameters, 0)[0]:
@@ -107,15 +94,6 @@ class Program:
         self._state = state if len(state) == len(region) else None
         for config, _, _, blocks, _ in self._steps:
             config.gridDimX = self._frame[blocks]
-
-    def _encode(self) -> None:
-        """CUTLASS then clears a bit for small tensors, against a fault on Blackwell. On Hopper it is never set."""
-        frame, wide = self._frame, driver.cuuint64_t
-        for view, held, wanted, shape, strides, itemsize, dtype, rest in self._maps:
-            sizes, steps = [wide(frame[x]) for x in shape], [wide(frame[x] * itemsize) for x in strides]
-            encoded = _check(*driver.cuTensorMapEncodeTiled(dtype, len(sizes), frame[wanted], sizes, steps, *rest))
-            ctypes.memmove(view.getPtr(), encoded.getPtr(), 8 * _MAP_WORDS)
-            frame[held] = frame[wanted]
 
     def _prepare(self, launch: Launch, device: Device) -> tuple[Any, Any, int, int, Any]:
         binary, function = _load(launch.kernel, device)
@@ -171,9 +149,18 @@ class Program:
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
         dtype = _Type.CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 if descriptor.round_tf32 else _TYPE_BY_SIZE[itemsize]
-        view, held = driver.CUtensorMap(self._base + 8 * word), self._values_at - 1 - len(self._maps)
-        base = self._address(descriptor.place)
-        self._maps.append(_TensorMap(view, held, base, shape[::-1], strides[-2::-1], itemsize, dtype, rest))
+        # These integers are views of the frame.
+        sizes = [driver.cuuint64_t(_ptr=self._base + 8 * x) for x in shape[::-1]]
+        steps = [driver.cuuint64_t(_ptr=self._base + 8 * self._word(x * itemsize)) for x in descriptor.strides[-2::-1]]
+        location = self._base + 8 * word
+
+        def encode(address: int) -> None:
+            """CUTLASS then clears a bit for small tensors, against a fault on Blackwell. On Hopper it is never set."""
+            encoded = _check(*driver.cuTensorMapEncodeTiled(dtype, len(sizes), address, sizes, steps, *rest))
+            ctypes.memmove(location, encoded.getPtr(), 8 * _MAP_WORDS)
+
+        held, wanted = self._values_at - 1 - len(self._maps), self._address(descriptor.place)
+        self._maps.append((driver.CUtensorMap(location), held, wanted, encode))
         return [word, *shape, *strides]
 
 

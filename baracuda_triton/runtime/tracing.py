@@ -6,34 +6,39 @@ sizes only that straight-line arithmetic runs; if a comparison comes out otherwi
 A replay therefore returns exactly what the function would.
 """
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from .launch import leaves, map_leaves
 
-_MOST_REPLAYS = 64
+_MOST_TRACES = 64
 _ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "floordiv": "//", "mod": "%"}
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
-
-Replay = Callable[[Sequence[int]], Any]
 
 
 class Traced:
     """The replays of one pure function of integers, whose result is a tuple. Only tuples may hold its symbols."""
 
     def __init__(self) -> None:
-        self._replays: list[Replay] = []
+        self._traces: list[_Trace] = []
 
     def __call__(self, numbers: Sequence[int], function: Callable[..., Any], *arguments: Any) -> Any:
         """`function(numbers, *arguments)`, where the arguments must mean the same at every call."""
-        for replay in self._replays:
-            if (result := replay(numbers)) is not None:
-                return result
+        if (result := self.replay(numbers)) is not None:
+            return result
         trace = _Trace(numbers)
         trace.result = function(trace.inputs, *arguments)
-        self._replays = [trace.replay, *self._replays[: _MOST_REPLAYS - 1]]
+        self._traces = [trace, *self._traces[: _MOST_TRACES - 1]]
         return map_leaves(lambda x: x.value if type(x) is Symbol else x, trace.result)
+
+    def replay(self, numbers: Sequence[int]) -> Any:
+        """None if no trace holds for these numbers."""
+        for trace in self._traces:
+            if (result := trace.replay(numbers)) is not None:
+                return result
+        return None
 
 
 class _Trace:
@@ -41,25 +46,19 @@ class _Trace:
         self.inputs = [Symbol(self, f"n{index}", value) for index, value in enumerate(numbers)]
         self.steps: dict[str, Symbol | bool] = {}  # an expression, with its value or a comparison's outcome
         self.result: Any = None
-        self._compiled: Replay | None = None
 
     def compute(self, expression: str, value: int) -> "Symbol":
         return self.steps.setdefault(expression, Symbol(self, f"t{len(self.steps)}", value))  # type: ignore[return-value]
 
-    def replay(self, numbers: Sequence[int]) -> Any:
+    @functools.cached_property
+    def replay(self) -> Callable[[Sequence[int]], Any]:
         """Compiled when first needed, which with fixed shapes may be never."""
-        if self._compiled is None:
-            constants: dict[str, Any] = {"new": tuple.__new__}
-            lines = [f"[{', '.join(x.name for x in self.inputs)}] = numbers"]
-            for expression, outcome in self.steps.items():
-                if type(outcome) is Symbol:
-                    lines.append(f"{outcome.name} = {expression}")
-                else:
-                    lines.append(f"if {'not ' * bool(outcome)}{expression}: return None")
-            lines.append(f"return {_source(self.result, constants)}")
-            exec("\n ".join(["def replay(numbers):", *lines]), constants)
-            self._compiled = constants["replay"]
-        return self._compiled(numbers)
+        constants: dict[str, Any] = {"new": tuple.__new__}
+        lines = ["def replay(numbers):", f"[{', '.join(x.name for x in self.inputs)}] = numbers"]
+        for expression, x in self.steps.items():
+            lines.append(f"{x.name} = {expression}" if type(x) is Symbol else f"if ({expression}) is not {x}: return")
+        exec("\n ".join([*lines, f"return {_source(self.result, constants)}"]), constants)
+        return constants["replay"]
 
 
 def _source(tree: Any, constants: dict[str, Any]) -> str:
@@ -99,25 +98,22 @@ class Symbol:
         return int, (self.value,)
 
 
+def if_at_most(x: Any, limit: Any, then: Any, otherwise: Any) -> Any:
+    """Unlike an `if`, it keeps a trace valid on both sides of the limit."""
+    return _apply("{2} if {0} <= {1} else {3}", lambda w, x, y, z: y if w <= x else z, x, limit, then, otherwise)
+
+
 def minimum(x: Any, y: Any) -> Any:
-    """Unlike `min`, it keeps a trace valid whichever is smaller."""
-    if type(x) is not Symbol and type(y) is not Symbol:
-        return min(x, y)
-    return _apply("{0} if {0} < {1} else {1}", min, x, y)
+    return if_at_most(x, y, x, y)
 
 
-def maximum(x: Any, y: Any) -> Any:
-    return -minimum(-x, -y)
-
-
-def _apply(form: str, function: Callable[[int, int], Any], x: Any, y: Any) -> Any:
-    trace = (x if type(x) is Symbol else y).trace
-    x_name, x_value = (x.name, x.value) if type(x) is Symbol else (f"({x:d})", x)
-    y_name, y_value = (y.name, y.value) if type(y) is Symbol else (f"({y:d})", y)
-    expression, value = form.format(x_name, y_name), function(x_value, y_value)
-    if type(value) is not bool:
-        return trace.compute(expression, value)
-    trace.steps[expression] = value
+def _apply(form: str, function: Callable[..., Any], *operands: Any) -> Any:
+    value = function(*[x.value if type(x) is Symbol else x for x in operands])
+    if traces := [x.trace for x in operands if type(x) is Symbol]:
+        expression = form.format(*[x.name if type(x) is Symbol else f"({x:d})" for x in operands])
+        if type(value) is not bool:
+            return traces[0].compute(expression, value)
+        traces[0].steps[expression] = value
     return value
 
 

@@ -4,7 +4,7 @@ import contextlib
 import numbers
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 import torch
 
@@ -68,7 +68,7 @@ def warm_up(
     """
     if max_rows is not None and not (isinstance(max_rows, numbers.Integral) and 0 < max_rows < SIZE_LIMIT):
         raise InvalidProblemError(f"max_rows is {max_rows!r} and must be a whole number from 1 to 2^31 - 1, or None")
-    problems, plans, layers = problems_in(shapes, device), [], set()
+    problems, plans, layers = problems_in(shapes, device), [], set[Hashable]()
     for problem in problems:
         recorded = getattr(shapes, "preferences", {}).get(problem, [PlanPreference()])
         for wanted in [preference] if preference else recorded:

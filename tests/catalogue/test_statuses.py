@@ -8,7 +8,7 @@ import torch
 from baracuda_triton import InternalError, Status, catalogue
 from baracuda_triton.backends import Config
 from baracuda_triton.planner import Plan, forced, forget_plans
-from baracuda_triton.plans import call as call_module
+from baracuda_triton.plans import gemm as call_module
 
 from .calls import SENTINEL, ask, dense_call, function, run_and_check
 
@@ -157,7 +157,7 @@ def test_a_failed_launch_is_status_5_and_the_next_call_works(error, device, monk
     call = dense_call(PLAIN, device)
     with monkeypatch.context() as patch:
         forget_plans()
-        patch.setattr(Plan, "run", fail)
+        patch.setattr(Plan, "load", fail)
         assert_refused(PLAIN, call, {}, 5, "ptxas failed", run_only=True)
     forget_plans()
     run_and_check(PLAIN, call)

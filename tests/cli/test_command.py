@@ -8,7 +8,7 @@ import pytest
 
 from baracuda_triton import ElementKind, InternalError, catalogue
 from baracuda_triton.cli import main
-from baracuda_triton.cli.check import cases_on
+from baracuda_triton.cli.skus import cases_on
 from baracuda_triton.planner import Plan, forget_plans
 from baracuda_triton.problem import ARITHMETIC, device_for
 
@@ -54,7 +54,7 @@ def test_check_fails_on_a_kernel_that_cannot_run(monkeypatch, capsys):
 
     with monkeypatch.context() as patch:
         forget_plans()
-        patch.setattr(Plan, "run", fail)
+        patch.setattr(Plan, "load", fail)
         assert main(["check", "batched_f16", "f32_split"]) == 1
     forget_plans()
     assert capsys.readouterr().out.count("ptxas failed") == 2

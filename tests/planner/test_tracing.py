@@ -4,13 +4,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from baracuda_triton.planner import PlanCache
-from baracuda_triton.runtime.tracing import Traced, maximum, minimum
+from baracuda_triton.runtime.tracing import Traced, if_at_most, minimum
 
 
 def awkward(numbers):
     x, y, z = numbers
     chosen = sorted(numbers)[1] if x % 3 else 7 - -y // 4
-    return chosen * 0 + 1 * z, (minimum(x, y) - 2, maximum(3, z), "constant"), y and 100 // y, "ab"[z % 2], x in (0, 1)
+    return (
+        chosen * 0 + 1 * z,
+        (minimum(x, y) - 2, if_at_most(3, z, z, x), "constant"),
+        y and 100 // y,
+        "ab"[z % 2],
+        x in (0, 1),
+    )
 
 
 @given(st.lists(st.tuples(*[st.integers(-9, 9)] * 3), min_size=30, max_size=60))

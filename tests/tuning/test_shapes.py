@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import baracuda_triton as bt
-from baracuda_triton.cli.shape_arguments import add_shape_arguments, shapes_from
+from baracuda_triton.cli.shapes import add_shape_arguments, shapes_from
 from baracuda_triton.errors import BaracudaError
 from baracuda_triton.planner.user_tables import table_key
 from baracuda_triton.problem import HOST

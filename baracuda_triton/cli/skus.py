@@ -1,9 +1,11 @@
-"""`baracuda-triton check`: every SKU and every further kind of product, against the reference."""
+"""`baracuda-triton list` and `check`: the SKUs, and each of them and every further kind against the reference."""
 
 import argparse
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+from tabulate import tabulate
 
 from .. import catalogue
 from ..catalogue.dense import usual_problem
@@ -28,7 +30,7 @@ class Case(NamedTuple):
     runner: Any  # the plan, or what stands in for it
 
 
-def add_parser(subparsers: Any) -> None:
+def add_check_parser(subparsers: Any) -> None:
     summary = "check every SKU and kind of product against the reference, on this machine's best device"
     parser = subparsers.add_parser("check", help=summary, description=summary)
     parser.add_argument("words", nargs="*", metavar="WORD", help="check only those whose names contain one of these")
@@ -124,3 +126,14 @@ class _CatalogueCall:
 
     def _call(self, operation: str, *arguments: Any) -> int:
         return getattr(catalogue, symbol(self._sku, operation))(*arguments)
+
+
+def add_list_parser(subparsers: Any) -> None:
+    summary = "list the catalogue's SKUs; their functions are baracuda_cutlass_<SKU>_run and so on"
+    subparsers.add_parser("list", help=summary, description=summary).set_defaults(run=_list)
+
+
+def _list(args: argparse.Namespace) -> int:
+    rows = [(str(x), x.family.name.lower(), x.element, x.layout, x.epilogue, x.bias_element) for x in catalogue.SKUS]
+    print(tabulate(rows, headers=("SKU", "family", "operands", "layout", "epilogue", "integer bias")))
+    return 0
