@@ -167,7 +167,7 @@ def grouped_gemm(
         fits = ranks == (3, 3) and left.shape[0] == right.shape[0]
     else:
         fits = ranks in ((2, 3), (2, 2), (3, 2))
-        offs = _tensor("offs", offs).contiguous()
+        offs = _tensor("offs", offs)
     if not fits:
         raise InvalidProblemError(
             f"a has shape {tuple(left.shape)} and b has shape {tuple(right.shape)}; both must be 2D or 3D: "

@@ -74,7 +74,7 @@ def multiply(
 
 def _recorded(call: Call, addresses: list[int], tensors: Fields, alpha: float, beta: float) -> Tensor:
     if call.gradients is None:
-        call.gradients = Gradients(Operands(*tensors), call.shared.options, multiply)
+        call.gradients = Gradients(Operands(*tensors), alpha, call.shared.options, multiply)
     recipe = tensors, alpha, beta, call.gradients, True, call.run, addresses
     results = _record(*tensors[: len(DIFFERENTIABLE)], recipe)
     return results[0] if call.wide else results
@@ -180,7 +180,7 @@ class Multilinear(torch.autograd.Function):
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
         operands, wanted = Operands(*ctx.saved_tensors), ctx.needs_input_grad[3:]
-        gradients = Gradients(operands, ctx.options, multiply)
+        gradients = Gradients(operands, ctx.alpha, ctx.options, multiply)
         found = gradients.of_inputs(grad, grad, gradients.to_save(operands, wanted), ctx.alpha, ctx.beta, wanted)
         return None, None, None, *found, *[None] * (len(operands) - len(found))
 

@@ -82,14 +82,15 @@ class Gradients:
 
     __slots__ = ("_converts", "_grouping", "_multiply", "_widens", "forms", "options", "options_for_a", "options_for_b")
 
-    def __init__(self, operands: Tensors, options: Options, multiply: Multiply) -> None:
+    def __init__(self, operands: Tensors, alpha: float, options: Options, multiply: Multiply) -> None:
         """`operands.b` is as stored: N x K under `options.transposed`."""
         self.options, self._multiply, self._grouping = options, multiply, grouping_of(operands)
         self.forms: Any = Operands(*map(Form.of, operands[: len(DIFFERENTIABLE)]))
         scaled, dtype = operands.scale_a is not None or operands.scale_b is not None, operands.a.dtype
         # f16 lacks the range for a scaled gradient, or an f32 one. tf32 has that range, and f16's precision.
-        self._widens = dtype is torch.float16 and (scaled or options.out_dtype is torch.float32)
-        self._converts = scaled or operands.b.dtype != dtype or options.out_dtype not in (None, dtype)
+        rescaled = scaled or (options.nonlinear and alpha != 1)  # an activation's gradient is formed before alpha
+        self._widens = dtype is torch.float16 and bool(rescaled or options.out_dtype is torch.float32)
+        self._converts = scaled or self._widens or operands.b.dtype != dtype or options.out_dtype not in (None, dtype)
         precision, invariant = "tf32" if self._widens else options.precision, options.batch_invariant
         # a's gradient reads b the other way round, and has the forward call's rows.
         self.options_for_a = Options(transposed=not options.transposed, precision=precision, batch_invariant=invariant)
@@ -239,7 +240,7 @@ def _join_broadcast_batches(x: Tensor, y: Tensor, kept: Sizes) -> tuple[Tensor, 
     order = [dim for dim in range(rank) if dim not in summed] + summed + [rank, rank + 1]
 
     def join(tensor: Tensor) -> Tensor:
-        tensor = tensor[(None,) * (rank + 2 - tensor.dim())]
+        tensor = tensor.expand(*[1] * (rank + 2 - tensor.dim()), *tensor.shape)
         return join_rows(tensor.permute(order), rank - len(summed))
 
     return join(x), join(y)
@@ -255,7 +256,7 @@ def _sum_to(grad: Tensor, form: Form) -> Tensor:
 
 def _group_of(size: int, offs: Tensor) -> Tensor:
     """The group of each index; the number of groups for those past the last offset."""
-    return torch.bucketize(torch.arange(size, dtype=offs.dtype, device=offs.device), offs, right=True)
+    return torch.bucketize(torch.arange(size, dtype=offs.dtype, device=offs.device), offs.contiguous(), right=True)
 
 
 def _scaled(x: Tensor, scale: Tensor | None, offs: Tensor | None, cut: int | None, dtype: torch.dtype) -> Tensor:

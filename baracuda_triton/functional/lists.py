@@ -64,6 +64,8 @@ def multiply_lists(given: Fields, alpha: float, beta: float, fields: Fields, out
             results = _call(groups, factor, beta, options)
     for target, result in zip(outs, results, strict=False):
         check_out(target, result.shape, result.dtype, result.device)
+        if not is_watched():
+            check_memory(target)
     return [target.copy_(result) for target, result in zip(outs, results, strict=False)] or results
 
 
@@ -171,7 +173,7 @@ class ListProduct(torch.autograd.Function):
         ctx.save_for_backward(
             *(x if keep or options.nonlinear else None for group in groups for x, keep in zip(group, kept, strict=True))
         )
-        ctx.recipe = options, alpha, beta, needs, [Gradients(operands, options, multiply) for operands in groups]
+        ctx.recipe = options, alpha, beta, needs, [Gradients(operands, alpha, options, multiply) for operands in groups]
         return tuple(below_autograd(_call, (groups, alpha, beta, options)))
 
     @staticmethod

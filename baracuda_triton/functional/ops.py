@@ -12,6 +12,7 @@ from torch.utils.flop_counter import register_flop_formula
 from ..errors import InvalidProblemError, NotSupportedError
 from ..problem import DECLARED, Grouping
 from ..problem.operands import DIFFERENTIABLE, INPUTS
+from ..problem.overlap import check_memory
 from .arguments import Fields, split_arguments
 from .autograd import Product, multiply
 from .eager import PLAIN_TYPES, find_call
@@ -75,6 +76,7 @@ def plain(tensor: torch.Tensor | None) -> torch.Tensor | None:
 
 def _real(keep: bool, *arguments: Any) -> Any:
     operands, alpha, beta, options = split_arguments(arguments)
+    check_memory(operands.offs)
     operands = operands._replace(offs=None if operands.offs is None else operands.offs.contiguous())
     found = find_call(tuple(map(plain, operands[: len(INPUTS)])), alpha, beta, options, "keep" if keep else "run")
     if found is None or not found[0].shared.as_given:
@@ -95,7 +97,7 @@ def _autograd(keep: bool, *arguments: Any) -> Any:
         return below_autograd(ops.gemm_and_preactivation.default if keep else ops.gemm.default, arguments)
     operands, alpha, beta, options = split_arguments(arguments)
     check_differentiable(operands, signature_of_operator(arguments).dtype)
-    gradients = Gradients(operands, options, multiply)
+    gradients = Gradients(operands, alpha, options, multiply)
     both = keep or options.needs_preactivation
     run = functools.partial(below_autograd, ops.gemm_and_preactivation.default if both else ops.gemm.default)
     recipe = operands, alpha, beta, gradients, not keep, run, arguments

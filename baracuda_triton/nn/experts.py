@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ..errors import InvalidProblemError
 from ..functional import grouped_gemm
+from ..functional.modes import autocast
 from .linear import FusedLayer
 
 
@@ -39,7 +40,8 @@ class GroupedLinear(FusedLayer):
 
     def forward(self, x: Tensor, offs: Tensor) -> Tensor:
         """`x` is (rows, in_features), sorted by group, and `offs` holds the groups' cumulative ends as int32."""
-        return grouped_gemm(x, self.weight.mT, offs, bias=self.bias, **self._options())
+        x, weight = autocast((x, self.weight), None)  # the cast of a view would not be shared between calls
+        return grouped_gemm(x, weight.mT, offs, bias=self.bias, **self._options())
 
     def extra_repr(self) -> str:
         return f"groups={self.groups}, {super().extra_repr()}"

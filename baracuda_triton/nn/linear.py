@@ -1,6 +1,5 @@
 """What every layer shares, the fused linear layer, and the gated MLP made of two."""
 
-import copyreg
 import functools
 from typing import Any
 
@@ -90,10 +89,21 @@ def nonlinear_class(plain: Any) -> type[Any]:
         def mro(cls) -> list[type]:
             return [base for base in super().mro() if base is not torch.nn.Linear]
 
+        def __call__(cls, *arguments: Any, **options: Any) -> Any:
+            return plain(*arguments, **options)
+
     def reduce(layer: Linear, protocol: int) -> tuple[Any, ...]:
-        return copyreg._reconstructor, (plain, object, None), layer.__getstate__()  # type: ignore[attr-defined]
+        return blank_layer, (plain,), layer.__getstate__()
 
     return WithoutTorchLinear(plain.__name__, (plain,), {"__reduce_ex__": reduce, "__module__": plain.__module__})
+
+
+def blank_layer(plain: type[Linear]) -> Linear:
+    """Pickles of fused layers name this function."""
+    return plain.__new__(plain)
+
+
+torch.serialization.add_safe_globals([blank_layer])
 
 
 def apply_layer(x: Tensor, weight: Tensor, bias: Tensor | None, **options: Any) -> Tensor:

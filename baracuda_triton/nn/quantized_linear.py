@@ -1,6 +1,7 @@
 """A linear layer whose weight stays in 8 or 4 bits until it is in the kernel's registers."""
 
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from ..functional import linear
 from ..functional.arguments import stored
+from ..functional.modes import is_autocast
 from ..packing import Packed
 from ..problem import Format
 from ..types import ElementKind
@@ -71,13 +73,17 @@ class QuantizedLinear(FusedLayer):
         return self.quantized_weight.dequantize(self._float_type)
 
     def forward(self, input: Tensor) -> Tensor:
-        out_dtype = None
         if input.layout in _SPARSE:
             input = input.to_dense()
+        apply: Any = functools.partial(linear, weight=self._values(), bias=self.bias, scale_b=self.scale, **self._options())
         # Weight-only products take 16-bit activations, which autocast provides if it is on.
-        if input.dtype is torch.float32 and not torch.is_autocast_enabled("cuda" if input.is_cuda else "cpu"):
-            input, out_dtype = input.bfloat16(), torch.float32
-        return linear(input, self._values(), self.bias, scale_b=self.scale, out_dtype=out_dtype, **self._options())
+        if input.dtype is not torch.float32 or is_autocast(input):
+            return apply(input)
+        if not torch.compiler.is_exporting():
+            return apply(input.bfloat16(), out_dtype=torch.float32)
+        empty = input.new_empty(0, 0)  # its product has autocast's type, if the program is run under that
+        narrow = input.type_as(input.new_empty(0, dtype=torch.bfloat16))  # `to` would assert the input's type
+        return apply(narrow, out_dtype=torch.float32).type_as(empty @ empty)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, {self.format}"

@@ -26,6 +26,6 @@ class PlanCache(dict[Hashable, Value]):
 
 
 def forget_plans() -> None:
-    """Make every door select again, after tuning has changed the tables."""
+    """Make every API select again, after tuning has changed the tables."""
     for cache in _caches:
         cache.clear()

@@ -52,20 +52,28 @@ def problem_from(form: Problem, numbers: Sequence[int]) -> Problem:
 
 
 def row_axis(problem: Problem) -> str:
-    """A layer's rows are M, but K in the gradients of its parameters, whose A is column-major or a single row."""
-    summed = (problem.m == 1 or problem.a.col_stride != 1) and problem.k > 1
-    return "k" if summed and problem.grouping in (Grouping.NONE, Grouping.DEPTH) else "m"
+    """A layer's rows are M, but K in the gradients of its parameters, where both operands have K as their rows."""
+    summed = (problem.m == 1 or problem.a.col_stride != 1) and (problem.n == 1 or problem.b.col_stride == 1)
+    return "k" if summed and problem.k > 1 and problem.grouping in (Grouping.NONE, Grouping.DEPTH) else "m"
 
 
 def with_rows(problem: Problem, axis: str, size: int) -> Problem:
-    """The problem that the same layer makes of another number of rows."""
+    """The problem that the same layer makes of another number of rows. Dense operands stay dense."""
     layouts: dict[str, Any] = {}
-    for name, layout in problem.layouts.present().items() if getattr(problem, axis) == 1 else ():
-        rows, columns = problem.shape_of(name)  # a single row has no stride to keep, so more are taken to be dense
+    resized = problem.replace(**{axis: size})
+    for name, layout in problem.layouts.present().items():
         if DECLARED[name].is_matrix and layout.row_stride and axis in DECLARED[name].axes:
-            strides = (columns, 1) if DECLARED[name].axes[0] == axis else (1, rows)
-            layouts[name] = layout._replace(row_stride=strides[0], col_stride=strides[1])
-    return problem.replace(**layouts, **{axis: size})
+            before, (rows, columns) = problem.shape_of(name), resized.shape_of(name)
+            down = DECLARED[name].axes[0] == axis
+            if getattr(problem, axis) == 1:  # a single row has no stride to keep
+                layout = layout._replace(row_stride=columns if down else 1, col_stride=1 if down else rows)
+            elif down and layout.strides[:2] == (1, before[0]):
+                layout = layout._replace(col_stride=rows)
+            elif not down and layout.strides[:2] == (before[1], 1):
+                layout = layout._replace(row_stride=columns)
+            dense = layout.batch_stride == before[0] * before[1]
+            layouts[name] = layout._replace(batch_stride=rows * columns) if dense else layout
+    return resized.replace(**layouts)
 
 
 def _stand_in(stride: int, itemsize: int) -> int:

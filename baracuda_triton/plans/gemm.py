@@ -50,7 +50,7 @@ class CheckedCall:
         windows = self._windows = {name: place.window for name, place in placed.items()} | scratch.windows
         self._d_bytes, self._workspace_bytes = (windows[name].nbytes if name in windows else 0 for name in _WRITTEN)
         self._reads = [(index, -windows[name].nbytes) for index, name in enumerate(INPUTS) if name in windows]
-        self._last_interleaved: Any = None  # addresses whose ranges met, though no bytes did
+        self._sound: list[int] = []  # the last addresses that passed
         self._c_is_like_d = "c" in windows and windows["c"][1:] == windows["d"][1:]
         if overlaps_itself(windows["d"]):
             raise InvalidProblemError(
@@ -76,9 +76,15 @@ class CheckedCall:
         return self._plan.load()
 
     def run(self, addresses: list[int], alpha: float, beta: float, stream: Stream) -> None:
-        """The workspace's address comes last. Only overlap is left to check, which ranges nearly always settle."""
-        workspace = addresses.pop()
-        d, d_bytes, workspace_bytes = addresses[_D], self._d_bytes, self._workspace_bytes
+        """The workspace's address comes last."""
+        if addresses != self._sound:
+            self._check_overlap(addresses)
+        if stream is not ASKING:
+            self._launch(stream_handle(stream, self._device), addresses[-1], alpha, beta, addresses[:-1])
+
+    def _check_overlap(self, addresses: list[int]) -> None:
+        """Ranges nearly always settle it."""
+        d, d_bytes, workspace, workspace_bytes = addresses[_D], self._d_bytes, addresses[-1], self._workspace_bytes
         near = workspace and -workspace_bytes < workspace - d < d_bytes
         for index, below in self._reads:
             start = addresses[index]
@@ -86,12 +92,10 @@ class CheckedCall:
                 workspace and below < start - workspace < workspace_bytes
             ):
                 near = True
-        if near and (addresses, workspace) != self._last_interleaved:
+        if near:
             at = dict(zip(ADDRESS_SLOTS, addresses, strict=False), workspace=workspace)
             _refuse_overlap({name: Window(at[name], *old[1:]) for name, old in self._windows.items()})
-            self._last_interleaved = addresses, workspace
-        if stream is not ASKING:
-            self._launch(stream_handle(stream, self._device), workspace, alpha, beta, addresses)
+        self._sound = addresses
 
 
 def _refuse_overlap(windows: Mapping[str, Window]) -> None:

@@ -128,7 +128,13 @@ class PreparedGroups:
         self.addresses = in_slot_order(addresses | {name: x.window.address for name, x in groups.vectors.items()})
         if self.arrays.is_cuda:  # a run may be on another stream
             torch.cuda.current_stream(self.arrays.device).synchronize()
+        tensors = (place.pointer for place in groups.all.values() if isinstance(place.pointer, torch.Tensor))
+        self._storages = {storage.data_ptr(): storage for storage in map(torch.Tensor.untyped_storage, tensors)}
         self.token = object()  # stands for it in caches, which must not keep its memory
+
+    def check_memory(self) -> None:
+        if [*map(torch.UntypedStorage.data_ptr, self._storages.values())] != [*self._storages]:
+            raise InvalidProblemError("a tensor's storage has been freed or moved since prepare; prepare again")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -177,6 +183,7 @@ class GroupedGemmPlan(SelectedPlan):
             prepared.plan is not self and prepared.plan.descriptor != self.descriptor
         ):
             raise InvalidProblemError(f"run was given {prepared!r:.60} and takes what this plan's prepare returned")
+        prepared.check_memory()
         alpha, beta = real("alpha", alpha), real("beta", prepared.has_c if beta is None else beta)
         facts = [self, prepared.token, alpha == 1.0, beta == 1.0, not beta]
         [scratch_at] = locate_all([workspace], facts)

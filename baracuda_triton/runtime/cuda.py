@@ -75,7 +75,10 @@ class Program:
             for view, held, wanted, encode in self._maps:
                 if self._state is None:
                     encode(frame[wanted])
-                elif frame[held] != frame[wanted]:
+                elif frame[held] == frame[wanted]:
+                    continue
+                else:
+                    frame[held] = 0
                     _check(*driver.cuTensorMapReplaceAddress(view, frame[wanted]))
                 frame[held] = frame[wanted]
             self._state = state
@@ -86,14 +89,17 @@ class Program:
         return None
 
     def _switch_to(self, state: bytearray) -> None:
-        """A state that has never run holds only integers, and is not current until its descriptors are encoded."""
+        """A state that has never run holds only integers, and is not current until its descriptors are encoded.
+
+        No state is current meanwhile, so that Ctrl-C cannot leave a mixture of two.
+        """
         region = self._region
         if self._state is not None:
-            self._state[:] = region
+            self._state[:], self._state = region, None
         region[len(region) - len(state) :] = state
-        self._state = state if len(state) == len(region) else None
         for config, _, _, blocks, _ in self._steps:
             config.gridDimX = self._frame[blocks]
+        self._state = state if len(state) == len(region) else None
 
     def _prepare(self, launch: Launch, device: Device) -> tuple[Any, Any, int, int, Any]:
         binary, function = _load(launch.kernel, device)

@@ -1,12 +1,17 @@
 """What reaches the CUDA driver."""
 
+import contextlib
+import itertools
 import struct
+import sys
+from linecache import getline
 
 import pytest
 from cuda.bindings import driver
 
 from baracuda_triton import InternalError
 from baracuda_triton.planner import plan_with
+from baracuda_triton.runtime import cuda
 from baracuda_triton.runtime.launch import in_slot_order
 from tests.support.mock_gpu import CONTEXT
 
@@ -53,3 +58,27 @@ def test_a_failed_launch_raises_and_the_next_one_works(mock_gpu):
     mock_gpu.status = working
     run(mock_gpu, plan)
     assert len(mock_gpu.launches) == 3
+
+
+def test_ctrl_c_at_any_line_leaves_later_launches_right(mock_gpu):
+    def seen(plan, a):
+        return [(launch.blocks, launch.values) for launch in run(mock_gpu, plan, a)]
+
+    def interrupt(frame, event, argument):
+        # A signal cannot skip the exit of a `with`.
+        counts = frame.f_code.co_filename == cuda.__file__ and "with " not in getline(cuda.__file__, frame.f_lineno)
+        if event == "line" and counts and next(lines) == moment:
+            raise KeyboardInterrupt
+        return interrupt
+
+    mock_gpu.contexts, tracer = [CONTEXT], sys.gettrace()
+    few, many = (split_plan(mock_gpu, m=m) for m in (5, 7))
+    expected = seen(many, A)
+    for moment in range(70):  # noqa: B007
+        lines = itertools.count()
+        seen(few, A)
+        sys.settrace(interrupt)
+        with contextlib.suppress(KeyboardInterrupt):
+            run(mock_gpu, many, A + 256)
+        sys.settrace(tracer)
+        assert seen(many, A) == expected

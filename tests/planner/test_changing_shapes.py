@@ -36,6 +36,7 @@ LAYERS = {
     "residual": lambda rows: bt.linear(empty(rows, 3072), empty(768, 3072), c=empty(rows, 768), activation="gelu"),
     "4-bit": lambda rows: bt.linear(empty(rows, 512), S4, scale_b=empty(4, 1024, dtype=torch.float32)),
     "experts": lambda rows: bt.grouped_gemm(empty(rows, 256), empty(8, 256, 512), empty(8, dtype=torch.int32)),
+    "channels first": lambda rows: bt.linear(empty(1, 256, rows).mT, empty(256, 256)),
     "first tokens": lambda rows: bt.linear(empty(1 + rows % 7, 1 + rows // 7, 256)[:, 0], empty(256, 256)),
 }
 
@@ -88,7 +89,7 @@ def matches(launch, expected):
 def test_nothing_compiles_after_warming_up(mock_gpu, name, recorded_rows):
     mock_gpu.listening = False
     with bt.record_shapes() as recorded:
-        LAYERS[name](recorded_rows)
+        LAYERS[name](recorded_rows + (name == "channels first"))  # a single row shows no layout
     bt.warm_up(recorded, max_rows=3000)
     mock_gpu.compiles.clear()
     for rows in [*range(1, 40), *row_counts(150, 3000), 2999, 3000]:

@@ -183,3 +183,37 @@ def test_copies_of_layers_keep_what_they_were_given():
         bt.nn.GatedMLP.from_linears(bt.nn.Linear(4, 8, activation="relu"), up, down)
     with pytest.raises(InvalidProblemError, match="its own forward"):
         bt.nn.QuantizedLinear.from_linear(Subclass(4, 8))
+
+
+def test_a_fused_layer_loads_safely_and_makes_its_like():
+    layer, file, x = bt.nn.Linear(2, 2, activation="relu"), io.BytesIO(), torch.tensor([[1.0, -3.0]])
+    torch.save(layer, file)
+    with torch.serialization.safe_globals([bt.nn.Linear]):
+        assert torch.equal(torch.load(io.BytesIO(file.getvalue()))(x), layer(x))
+    assert type(layer)(2, 2, activation="gelu").activation == "gelu"
+
+
+def test_autocast_casts_the_weight_of_groups_once(random):
+    layer, x, saved = bt.nn.GroupedLinear(2, 16, 8, device=random.device), random(4, 16, grad=True), []
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t)
+    with torch.autocast(x.device.type, BF16), hooks:
+        for _ in range(3):
+            layer(x, random.offsets(1, 4))
+    assert len({t.data_ptr() for t in saved if t.dim() == 3}) == 1
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+def test_an_exported_quantised_model_follows_autocast(random, twins, dtype):
+    model, x, file = twins[1], random(4, 16, dtype=F32), io.BytesIO()
+    bt.nn.convert(model, quantize="s8")
+    torch.export.save(torch.export.export(model, (x,)), file)
+    program = torch.export.load(io.BytesIO(file.getvalue())).module()
+    assert torch.equal(program(x), model(x))
+    with torch.autocast(x.device.type, dtype):
+        torch.testing.assert_close(program(x), model(x), rtol=0.02, atol=0.01)
+
+
+def test_a_vectorised_jacobian_of_batches(host):
+    x, w = host(2, 2, 3, dtype=F32), host(2, 3, 2, dtype=F32)
+    jacobians = (torch.autograd.functional.jacobian(f, (x, w), vectorize=True) for f in (bt.gemm, torch.matmul))
+    torch.testing.assert_close(*jacobians)

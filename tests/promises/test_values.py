@@ -1,5 +1,7 @@
 """Results that are easy to get silently wrong."""
 
+import contextlib
+
 import pytest
 import torch
 
@@ -66,6 +68,7 @@ def test_an_integer_sum_is_clamped_once(device):
         (1e-3, 10, {"scale_b": 1e5}),
         (100, 1e-8, {"out_dtype": F32}),
         (1e-2, 1e5, {"out_dtype": F32}),
+        (100, 1e4, {"alpha": 1e-3, "gated": True, "activation": "silu"}),
         (100, 1e4, {"scale_b": 1e-3, "alpha": 1e-3, "gated": True, "activation": "silu"}),
     ],
     ids=str,
@@ -218,3 +221,20 @@ def test_a_view_of_freed_memory_is_refused(random, api, left):
     view.untyped_storage().resize_(left)
     with pytest.raises(InvalidProblemError, match="no memory"):
         call()
+
+
+@pytest.mark.parametrize("what", ["list out", "offs", "offs of the operator", "prepared"])
+def test_other_freed_memory_is_refused(random, what):
+    x, view, offs = random(8, 8), random(3, 8, 8)[2], random.offsets(0, 0, 4, 0, 8)[2::2]
+    plan = bt.GroupedGemmPlan.select(GemmDescriptor(8, 8, 8, Kind.BF16), device=x.device)
+    prepared = plan.prepare([bt.Group(view, x.mT, x.clone())])
+    for freed in (view, offs):
+        freed.untyped_storage().resize_(0)
+    with pytest.raises(InvalidProblemError, match="freed"):
+        if what == "list out":
+            bt.grouped_gemm([x], [x], out=[view])
+        elif what == "prepared":
+            plan.run(prepared)
+        else:
+            with torch.device(x.device) if "operator" in what else contextlib.nullcontext():
+                bt.grouped_gemm(x, x.expand(2, 8, 8), offs)
