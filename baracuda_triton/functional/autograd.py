@@ -37,8 +37,7 @@ def multiply(
     """The product of anything that a user may pass."""
     if type(alpha) is not float or type(beta) is not float:
         alpha, beta = real_number("alpha", alpha), real_number("beta", beta)
-    watched = is_watched()
-    if (watched or is_autocasting()) and out is None:
+    if ((watched := is_watched()) or is_autocasting()) and out is None:
         tensors = autocast(tensors, options[_PRECISION])
     purpose: Purpose = "train" if _is_grad_enabled() else "run"
     given = tensors if out is None else (*tensors, out)

@@ -12,7 +12,7 @@ from ..problem import ALIGNMENT, DECLARED, SIZE_LIMIT, Grouping, Layout, Operand
 from ..problem.description import check_sizes
 from ..problem.operands import INPUTS, VECTORS
 from ..problem.pointer_arrays import Matrices, upload_arrays
-from ..runtime.launch import current_stream, in_slot_order
+from ..runtime.launch import in_slot_order, stream_reader
 from ..types import ElementKind, PlanPreference
 from .arguments import Fields, Options
 from .eager import allocator, find_call
@@ -79,7 +79,7 @@ def _launch(
     _arrays, addresses = upload_arrays(sizes, matrices, home)
     addresses |= {name: stacked.data_ptr() for name, (stacked, _) in vectors.items()}
     workspace = allocate((plan.workspace_bytes,), (1,), torch.uint8)
-    plan.run(current_stream(device), workspace.data_ptr(), alpha, beta, in_slot_order(addresses))
+    plan.run(stream_reader(device)(), workspace.data_ptr(), alpha, beta, in_slot_order(addresses))
     return results
 
 

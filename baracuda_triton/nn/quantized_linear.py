@@ -75,7 +75,9 @@ class QuantizedLinear(FusedLayer):
     def forward(self, input: Tensor) -> Tensor:
         if input.layout in _SPARSE:
             input = input.to_dense()
-        apply: Any = functools.partial(linear, weight=self._values(), bias=self.bias, scale_b=self.scale, **self._options())
+        apply: Any = functools.partial(
+            linear, weight=self._values(), bias=self.bias, scale_b=self.scale, **self._options()
+        )
         # Weight-only products take 16-bit activations, which autocast provides if it is on.
         if input.dtype is not torch.float32 or is_autocast(input):
             return apply(input)

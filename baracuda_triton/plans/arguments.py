@@ -13,7 +13,7 @@ from ..errors import InvalidProblemError
 from ..packing import Packed
 from ..problem import Device
 from ..problem.overlap import Window, check_memory
-from ..runtime.launch import current_stream
+from ..runtime.launch import stream_reader
 from ..types import MatrixRef, VectorRef, Workspace
 
 ADDRESS_LIMIT = 2**63
@@ -115,7 +115,7 @@ def real(name: str, value: Any) -> float:
 
 def stream_handle(stream: Stream, device: Device) -> int:
     if stream is None:
-        return current_stream(device)
+        return stream_reader(device)()
     if type(stream) is int:
         return stream
     if isinstance(stream, torch.cuda.Stream):

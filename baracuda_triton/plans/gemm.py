@@ -15,7 +15,7 @@ from ..planner import Plan, PlanCache
 from ..problem import Device, Operands, Problem, device_for
 from ..problem.operands import ADDRESS_SLOTS, INPUTS
 from ..problem.overlap import Window, overlap, overlaps_itself
-from ..runtime.launch import Runner
+from ..runtime.launch import Runner, stream_reader
 from ..types import FamilyKind, MatrixMut, Workspace
 from .arguments import ADDRESS_LIMIT, ASKING, NegativeViewError, Stream, common_device, locate_all, real, stream_handle
 from .descriptor import GemmDescriptor, dense_layouts, problem_of, slots_of
@@ -69,7 +69,7 @@ class CheckedCall:
 
         for place in placed.values():
             place.check_alignment(alignment)
-        self._device, self._plan = problem.device, choose(problem, scratch)
+        self._plan, self._current_stream = choose(problem, scratch), stream_reader(problem.device)
 
     @functools.cached_property
     def _launch(self) -> Runner:
@@ -80,7 +80,8 @@ class CheckedCall:
         if addresses != self._sound:
             self._check_overlap(addresses)
         if stream is not ASKING:
-            self._launch(stream_handle(stream, self._device), addresses[-1], alpha, beta, addresses[:-1])
+            handle = self._current_stream() if stream is None else stream_handle(stream, self._plan.problem.device)
+            self._launch(handle, addresses[-1], alpha, beta, addresses[:-1])
 
     def _check_overlap(self, addresses: list[int]) -> None:
         """Ranges nearly always settle it."""

@@ -166,7 +166,3 @@ def in_slot_order(addresses: Mapping[str, int]) -> list[int]:
 def stream_reader(device: Device) -> Callable[[], int]:
     """What returns the handle of torch's current stream. `torch.cuda.current_stream` takes ten times as long."""
     return int if device.ordinal is None else functools.partial(torch._C._cuda_getCurrentRawStream, device.ordinal)
-
-
-def current_stream(device: Device) -> int:
-    return 0 if device.ordinal is None else torch._C._cuda_getCurrentRawStream(device.ordinal)

@@ -11,7 +11,7 @@ from ..problem import ALIGNMENT, Grouping, Layout, Problem
 from ..problem.operands import IN_POINTER_ARRAYS, INPUTS, OUTPUTS
 from ..problem.pointer_arrays import Matrices, upload_arrays
 from ..reference import Expectation, expect
-from ..runtime.launch import current_stream, in_slot_order
+from ..runtime.launch import in_slot_order, stream_reader
 from ..types import ElementKind
 from .data import Buffer, GroupSizes, Part, Values, group_ends, parts_of
 
@@ -109,7 +109,8 @@ class Workload:
         }
 
     def _launch(self, plan: Plan, workspace: int) -> None:
-        plan.run(current_stream(self.problem.device), workspace, self.alpha, self.beta, in_slot_order(self.addresses))
+        stream = stream_reader(self.problem.device)()
+        plan.run(stream, workspace, self.alpha, self.beta, in_slot_order(self.addresses))
 
     def _spans(self, name: str, part: Part) -> tuple[range, range]:
         """Rows and columns, counted in stored elements."""
