@@ -65,8 +65,8 @@ class Call:
         self.launch: Runner = _launch_nothing
         self.workspace_bytes = 0
         if planned:
-            problem, outline, loops, steps = planned
-            self.launch, self.workspace_bytes = launcher_for(problem, outline, shared.preference)
+            outline, loops, steps = planned
+            self.launch, self.workspace_bytes = launcher_for(outline, shared.preference)
             if loops:
                 self.launch = functools.partial(_launch_in_loops, self.launch, loops, steps)
 
@@ -181,7 +181,7 @@ def _describe(
     if purpose != "check" and 0 not in signature.shape:
         read = operands._replace(offs=None, c=operands.c if beta else None).present()
         problem, *loops = problem_of_tensors(signature, options, alpha, beta, read)
-        planned = problem, outline_of(problem), *loops
+        planned = outline_of(problem), *loops
     device, preference = device_for(home), PlanPreference(batch_invariant=bool(options.batch_invariant))
     shared = Shared(options, preference, tracked, as_given, allocator(device), stream_reader(device))
     return shared, result[:3], wide and wide[:3], signature if purpose == "check" else None, planned

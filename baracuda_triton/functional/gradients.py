@@ -91,11 +91,8 @@ class Gradients:
         rescaled = scaled or (options.nonlinear and alpha != 1)  # an activation's gradient is formed before alpha
         self._widens = dtype is torch.float16 and bool(rescaled or options.out_dtype is torch.float32)
         self._converts = scaled or self._widens or operands.b.dtype != dtype or options.out_dtype not in (None, dtype)
-        precision, invariant = "tf32" if self._widens else options.precision, options.batch_invariant
-        # a's gradient reads b the other way round, and has the forward call's rows.
-        self.options_for_a = Options(transposed=not options.transposed, precision=precision, batch_invariant=invariant)
-        self.options_for_b = Options(precision=precision)
-        if invariant:  # its rows must stay rows
+        self.options_for_a, self.options_for_b = _options_of_products(options, self._widens)
+        if options.batch_invariant:  # its rows must stay rows
             self.forms = self.forms._replace(a=self.forms.a._replace(column_major=False))
 
     @staticmethod
@@ -208,6 +205,13 @@ class Gradients:
         product = self._multiply(tensors, alpha, 1.0, self.options_for_b, None, view)
         product = product.mT if form.column_major else product
         return product if view or product.dim() == len(form.shape) else product.view(form.shape)
+
+
+@functools.lru_cache(maxsize=256)
+def _options_of_products(forward: Options, widens: bool) -> tuple[Options, Options]:
+    """a's gradient reads b the other way round, and has the forward call's rows."""
+    for_b = Options(precision="tf32" if widens else forward.precision)
+    return for_b._replace(transposed=not forward.transposed, batch_invariant=forward.batch_invariant), for_b
 
 
 def activate(x: Tensor, options: Options) -> Tensor:

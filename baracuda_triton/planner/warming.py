@@ -15,7 +15,7 @@ from ..runtime.tracing import Traced
 from ..types import PlanPreference
 from .cache import PlanCache
 from .heuristics import bucket_of, bucket_tops, choices_of, choose
-from .outline import Outline, outline_of, row_axis, with_rows
+from .outline import Outline, outline_of, problem_from, row_axis, with_rows
 from .plan import Plan, is_recording, select_plan
 from .user_tables import tuned_sizes
 
@@ -69,18 +69,19 @@ def _row_axes(problem: Problem) -> set[str]:
     return {"m", "k"} if may_sum and problem.a_kind.packing == 1 else {"m"}
 
 
-def launcher_for(problem: Problem, outline: Outline, preference: PlanPreference) -> tuple[Runner, int]:
-    """What the problem's plan would run, and its workspace, for a caller whose layers meet ever new row counts."""
+def launcher_for(outline: Outline, preference: PlanPreference) -> tuple[Runner, int]:
+    """What the outline's plan would run, and its workspace, for a caller whose layers meet ever new row counts."""
     key = (outline.layer, preference)
     layer = _layers.get(key) or _layers.keep(key, _Layer(outline, preference))
     if len(layer.seen) < _SIZES_OF_A_VARYING_LAYER:
-        layer.seen[outline.size] = problem
+        layer.seen[outline.size] = problem_from(outline.form, outline.numbers)
     choice = layer.choices.choice_at(outline.size) if layer.choices and outline.size not in layer.tuned else None
     lowering = choice and layer.lowerings.get(choice.config)
     if choice and lowering and (found := lowering.replay((*outline.numbers, choice.config.split))):
         program, workspace_bytes, values = found
         return program.bind(values), workspace_bytes
-    plan, varies = select_plan(problem, outline, preference), len(layer.seen) == _SIZES_OF_A_VARYING_LAYER
+    plan = select_plan(problem_from(outline.form, outline.numbers), outline, preference)
+    varies = len(layer.seen) == _SIZES_OF_A_VARYING_LAYER
     runner = plan.load(functools.partial(_compile_ahead, outline.size) if varies else None)
     if choice:
         layer.lowerings[plan.config] = plan.lowering

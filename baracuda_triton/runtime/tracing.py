@@ -56,7 +56,7 @@ class _Trace:
         constants: dict[str, Any] = {"new": tuple.__new__}
         lines = ["def replay(numbers):", f"[{', '.join(x.name for x in self.inputs)}] = numbers"]
         for expression, x in self.steps.items():
-            lines.append(f"{x.name} = {expression}" if type(x) is Symbol else f"if ({expression}) is not {x}: return")
+            lines.append(f"{x.name} = {expression}" if type(x) is Symbol else f"if {'not ' * x}({expression}): return")
         exec("\n ".join([*lines, f"return {_source(self.result, constants)}"]), constants)
         return constants["replay"]
 

@@ -1,4 +1,4 @@
-"""Time on the host: of a warm call at each door, and of first use."""
+"""Time on the host: of a warm call at each API, and of first use."""
 
 import dataclasses
 import functools

@@ -14,7 +14,7 @@ def random(device):
 
 @pytest.fixture
 def host():
-    """Random CPU tensors, for logic of the door that would cost a GPU many kernels and teach it nothing."""
+    """Random CPU tensors, for logic of the API that would cost a GPU many kernels and teach it nothing."""
     return Random(torch.device("cpu"))
 
 

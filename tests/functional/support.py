@@ -1,4 +1,4 @@
-"""Inputs, and the door's meaning written in torch's own operators."""
+"""Inputs, and the API's meaning written in torch's own operators."""
 
 import itertools
 

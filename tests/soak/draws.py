@@ -1,4 +1,4 @@
-"""Seeded random problems. Those of one series share a door and their kernels, and differ in sizes and data."""
+"""Seeded random problems. Those of one series share an API and their kernels, and differ in sizes and data."""
 
 import functools
 import math
@@ -15,23 +15,23 @@ from baracuda_triton.types import ActivationKind, ElementKind, FamilyKind
 from baracuda_triton.verification import Workload
 from tests.support.cases import Family, group_sizes, plant
 
-from . import ON_GPU, doors
+from . import ON_GPU, apis
 
-SERIES = 250  # one for each SKU, and then the other doors in turn
+SERIES = 250  # one for each SKU, and then the other APIs in turn
 PROBLEMS_IN_A_SERIES = 80 if ON_GPU else 2
 
-_OTHER_DOORS = (doors.gemm, doors.plans, doors.offsets, doors.linear, doors.gemm, doors.gemv, doors.lists)
+_OTHER_APIS = (apis.gemm, apis.plans, apis.offsets, apis.linear, apis.gemm, apis.gemv, apis.lists)
 _PAIRS = [*ARITHMETIC, *(pair for pair in ARITHMETIC if pair[0] is pair[1])]
 _LARGEST_SIDE, _LARGEST_K, _LONG_K = (1500, 3000, 400_000) if ON_GPU else (90, 150, 17_000)
 
 
 class Series(NamedTuple):
-    door: Any
+    api: Any
     family: Family
-    subject: Any  # what the door is told: the SKU, or the family
+    subject: Any  # what the API is told: the SKU, or the family
     largest: tuple[int, int, int]
     batched: bool
-    # Torch functions are made to use one config at every size. The other doors size their workspace
+    # Torch functions are made to use one config at every size. The other APIs size their workspace
     # before they see the operands, so they choose for themselves, among sizes near `largest`.
     config: Any
 
@@ -41,28 +41,28 @@ def series(number):
     generator = random.Random(number)
     if number < len(SKUS):
         sku = SKUS[number]
-        door, family, batched = doors.c_functions, _family_of(sku, generator), sku.family is not FamilyKind.PLAIN
+        api, family, batched = apis.c_functions, _family_of(sku, generator), sku.family is not FamilyKind.PLAIN
     else:
-        sku, door = None, _OTHER_DOORS[number % len(_OTHER_DOORS)]
-        lap, place = divmod(number, len(_PAIRS))  # each lap gives a pair another door
-        family = _random_family(door, *_PAIRS[(place + lap) % len(_PAIRS)], generator)
-        batched = family.grouping is not Grouping.NONE or (door is not doors.linear and generator.random() < 0.5)
+        sku, api = None, _OTHER_APIS[number % len(_OTHER_APIS)]
+        lap, place = divmod(number, len(_PAIRS))  # each lap gives a pair another API
+        family = _random_family(api, *_PAIRS[(place + lap) % len(_PAIRS)], generator)
+        batched = family.grouping is not Grouping.NONE or (api is not apis.linear and generator.random() < 0.5)
     m, n, k = (_log_uniform(generator, 8, limit) for limit in (_LARGEST_SIDE, _LARGEST_SIDE, _LARGEST_K))
     if number % 9 == 0 and family.grouping is Grouping.NONE:
         m, n, k = min(m, 40), min(n, 40), _LONG_K
-    if door in (doors.c_functions, doors.plans):
-        return Series(door, family, sku or family, (m, n, k), batched, None)
+    if api in (apis.c_functions, apis.plans):
+        return Series(api, family, sku or family, (m, n, k), batched, None)
     rows, *others = family.fitted(m, n, k)
-    typical = family.problem(device_for(), 1 if door is doors.gemv else rows, *others, batch=3 if batched else 1)
+    typical = family.problem(device_for(), 1 if api is apis.gemv else rows, *others, batch=3 if batched else 1)
     configs = ranked_configs(typical)[: None if ON_GPU else 2]
     hopper = [config for config in configs if config.kernel == "tma"]
     config = generator.choice(hopper if hopper and generator.random() < 0.6 else configs)
-    return Series(door, family, family, (2 * m, 2 * n, k) if ON_GPU else (m, n, k), batched, config)
+    return Series(api, family, family, (2 * m, 2 * n, k) if ON_GPU else (m, n, k), batched, config)
 
 
 def attempt(number, index):
     """Run and check one problem."""
-    door, family, subject, largest, batched, config = series(number)
+    api, family, subject, largest, batched, config = series(number)
     generator = random.Random(f"{number} {index}")
     m, n, k = (generator.randint(size // 4 if size == _LONG_K else 1, size) for size in largest)
     if config is None:
@@ -71,8 +71,8 @@ def attempt(number, index):
     if family.features.get("scale_group") and k % 16 == 0 and k < 1024:
         k += 1024  # the torch functions would take a short last group for equal groups of another size
     batch = generator.randint(2, 4) if batched else 1
-    shared = generator.choice(["", "", "a", "b"]) if door in (doors.gemm, doors.c_functions) else ""
-    m = 1 if door is doors.gemv else m
+    shared = generator.choice(["", "", "a", "b"]) if api in (apis.gemm, apis.c_functions) else ""
+    m = 1 if api is apis.gemv else m
     problem = family.problem(device_for(), m, n, k, batch=batch, gap=generator.randrange(3), shared=shared)
     sizes = group_sizes(family, problem, generator)
     in_place = problem.c == problem.d and not problem.gated and generator.random() < 0.3
@@ -84,15 +84,15 @@ def attempt(number, index):
     def choose(asked, preference):
         if config is None or not can_run(asked, config):
             return None
-        doors.dirty_the_allocator(plan_with(asked, config).workspace_bytes, asked.device.torch_device)
+        apis.dirty_the_allocator(plan_with(asked, config).workspace_bytes, asked.device.torch_device)
         return config
 
     try:
         workload.expectations  # noqa: B018 (first, so that nothing is allocated between the dirt and the call)
         with forced(choose):
-            workload.check(door(workload, subject))
+            workload.check(api(workload, subject))
     except Exception as error:
-        error.add_note(f"{door.__name__}: {family!r}, m={m}, n={n}, k={k}, batch={batch}, groups={sizes}")
+        error.add_note(f"{api.__name__}: {family!r}, m={m}, n={n}, k={k}, batch={batch}, groups={sizes}")
         error.add_note(f"config={config}, in_place={in_place}, data={hardship and hardship.__name__}")
         error.add_note(f'reproduce: python -c "from {__name__} import attempt; attempt({number}, {index})"')
         raise
@@ -117,23 +117,23 @@ def _family_of(sku, generator):
     )
 
 
-def _random_family(door, a_kind, b_kind, generator):
+def _random_family(api, a_kind, b_kind, generator):
     def sometimes():
         return generator.random() < 0.35
 
     packed = b_kind.packing > 1
     groupings = {
-        doors.offsets: [Grouping.ROWS, Grouping.COLUMNS, Grouping.ROWS if packed else Grouping.DEPTH],
-        doors.lists: [Grouping.POINTER_ARRAY],
-        doors.plans: [Grouping.NONE, Grouping.NONE if packed else Grouping.POINTER_ARRAY],
+        apis.offsets: [Grouping.ROWS, Grouping.COLUMNS, Grouping.ROWS if packed else Grouping.DEPTH],
+        apis.lists: [Grouping.POINTER_ARRAY],
+        apis.plans: [Grouping.NONE, Grouping.NONE if packed else Grouping.POINTER_ARRAY],
     }
-    if (door is doors.lists and packed) or (door is doors.gemv and a_kind.packing > 1):
+    if (api is apis.lists and packed) or (api is apis.gemv and a_kind.packing > 1):
         a_kind = b_kind = generator.choice([ElementKind.F16, ElementKind.BF16])
         packed = False
-    layouts = ["rcr", "rrr"] if door is doors.plans else ["rcr", "rcr", "rrr", "rrr", "crr", "ccr", "rcc"]
+    layouts = ["rcr", "rrr"] if api is apis.plans else ["rcr", "rcr", "rrr", "rrr", "crr", "ccr", "rcc"]
     features = {
-        "layout": "rcr" if packed and door is doors.plans else generator.choice(layouts),
-        "grouping": generator.choice(groupings.get(door, [Grouping.NONE])),
+        "layout": "rcr" if packed and api is apis.plans else generator.choice(layouts),
+        "grouping": generator.choice(groupings.get(api, [Grouping.NONE])),
         "out_dtype": generator.choice(ARITHMETIC[a_kind, b_kind].outputs),
         "split_f32": a_kind is ElementKind.F32_STRICT and generator.random() < 0.5,
     }

@@ -1,4 +1,4 @@
-"""A workload's product through each public door, in the shape of a plan so that `Workload.check` can run it."""
+"""A workload's product through each public API, in the shape of a plan so that `Workload.check` can run it."""
 
 from collections.abc import Callable
 from typing import NamedTuple
