@@ -92,7 +92,8 @@ def plans(workload, family):
         out_dtype=problem.d.dtype,
         scale_a=bool(problem.scale_a),
         scale_b=bool(problem.scale_b),
-        **{name: getattr(problem, name) for name in ("activation", "gated", "scale_group", "split_f32")},
+        scale_group=problem.b_format.scale_block,
+        **{name: getattr(problem, name) for name in ("activation", "gated", "split_f32")},
     )
     plan = (bt.GroupedGemmPlan if grouped else bt.GemmPlan).select(descriptor)
     vectors = {name: buffer.view[0].squeeze(0) for name, buffer in workload.buffers.items() if len(name) > 1}
