@@ -65,9 +65,8 @@ def first_calls_in_a_graph():
 
 def changing_shapes():
     """Each half of the run sees enough new shapes to fill every cache twice, so both reach the same height."""
-    if not ON_GPU:
-        for each in cache._caches:
-            each.capacity = 16
+    for each in cache._caches:
+        each.capacity = min(each.capacity, 4096 if ON_GPU else 16)
     calls, repeats = (100_000, 5) if ON_GPU else (400, 5)
     a, b = operands(128, 16 * 320, 64)
     peaks = [[0, 0, 0], [0, 0, 0]]
