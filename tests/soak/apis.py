@@ -97,6 +97,8 @@ def plans(workload, family):
     )
     plan = (bt.GroupedGemmPlan if grouped else bt.GemmPlan).select(descriptor)
     vectors = {name: buffer.view[0].squeeze(0) for name, buffer in workload.buffers.items() if len(name) > 1}
+    if "scale_a" in vectors and vectors["scale_a"].shape == (problem.batch, 1):  # which could be read in two ways
+        vectors["scale_a"] = vectors["scale_a"][None]
     matrices = [_arguments(workload, part, 2 if grouped else 1) for part in workload.parts]
     groups = [bt.Group(each["a"], each["b"], each["out"], each.get("c")) for each in matrices]
     size = plan.workspace_size()
