@@ -168,6 +168,7 @@ def test_a_subclass_keeps_its_type(host):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 def test_jit_trace_records_the_product(host):
     traced = torch.jit.trace(CALLS["linear"], inputs(host, 4, grad=False), check_trace=False)
     tensors = inputs(host, 4, grad=False)
