@@ -20,7 +20,7 @@ from ..planner.outline import outline_of
 from ..planner.warming import launcher_for
 from ..problem import ALIGNMENT, DECLARED, Device, Operands, device_for
 from ..problem.operands import ADDRESS_SLOTS, INPUTS, OUTPUTS
-from ..problem.overlap import Window, has_memory, overlap, overlaps_itself
+from ..problem.overlap import PLAIN_TYPES, Window, has_memory, overlap, overlaps_itself
 from ..runtime.launch import Runner, stream_reader
 from ..runtime.tracing import Traced
 from ..types import PlanPreference
@@ -40,7 +40,6 @@ from .gradients import check_differentiable
 from .layout import NeedsCopyError, TensorMeta, problem_of_tensors
 from .meta import Sizes, check_out, signature_of
 
-PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 # What a call is for: its result; that and its preactivation; whatever autograd will need; or only its signature.
 Purpose = Literal["run", "keep", "train", "check"]
 Allocator = Callable[[Sizes, Sizes, torch.dtype], Tensor]  # sizes and strides must be exactly `tuple`s

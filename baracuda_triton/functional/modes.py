@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..problem.operands import DIFFERENTIABLE
+from ..problem.overlap import PLAIN_TYPES
 from .arguments import Fields
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
@@ -78,7 +79,7 @@ def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     """A trainable weight is cast once in a region, as torch does, unless it has changed since."""
     if (
         torch.compiler.is_compiling()
-        or not (x.requires_grad and x.is_leaf and type(x) in (torch.nn.Parameter, Tensor))
+        or not (x.requires_grad and x.is_leaf and type(x) in PLAIN_TYPES)
         or not torch.is_autocast_cache_enabled()
         or _is_transforming()
         or x.is_inference()

@@ -12,10 +12,10 @@ from torch.utils.flop_counter import register_flop_formula
 from ..errors import InvalidProblemError, NotSupportedError
 from ..problem import DECLARED, Grouping
 from ..problem.operands import DIFFERENTIABLE, INPUTS
-from ..problem.overlap import check_memory
+from ..problem.overlap import PLAIN_TYPES, check_memory
 from .arguments import Fields, split_arguments
 from .autograd import Product, multiply
-from .eager import PLAIN_TYPES, find_call
+from .eager import find_call
 from .gradients import Gradients, check_differentiable
 from .meta import signature_of_operator
 from .modes import autocast

@@ -1,5 +1,6 @@
 """A problem taken apart, so that all the calls of one layer share their selection and their lowering."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -53,8 +54,13 @@ def problem_from(form: Problem, numbers: Sequence[int]) -> Problem:
 
 def row_axis(problem: Problem) -> str:
     """A layer's rows are M, but K in the gradients of its parameters, where both operands have K as their rows."""
-    summed = (problem.m == 1 or problem.a.col_stride != 1) and (problem.n == 1 or problem.b.col_stride == 1)
-    return "k" if summed and problem.k > 1 and problem.grouping in (Grouping.NONE, Grouping.DEPTH) else "m"
+    summed = may_sum_rows(problem) and (problem.m == 1 or problem.a.col_stride != 1)
+    return "k" if summed and problem.k > 1 else "m"
+
+
+def may_sum_rows(problem: Problem) -> bool:
+    """Whether its B and its grouping could be those of a parameter's gradient."""
+    return (problem.n == 1 or problem.b.col_stride == 1) and problem.grouping in (Grouping.NONE, Grouping.DEPTH)
 
 
 def with_rows(problem: Problem, axis: str, size: int) -> Problem:
@@ -62,17 +68,18 @@ def with_rows(problem: Problem, axis: str, size: int) -> Problem:
     layouts: dict[str, Any] = {}
     resized = problem.replace(**{axis: size})
     for name, layout in problem.layouts.present().items():
-        if DECLARED[name].is_matrix and layout.row_stride and axis in DECLARED[name].axes:
-            before, (rows, columns) = problem.shape_of(name), resized.shape_of(name)
-            down = DECLARED[name].axes[0] == axis
-            if getattr(problem, axis) == 1:  # a single row has no stride to keep
-                layout = layout._replace(row_stride=columns if down else 1, col_stride=1 if down else rows)
-            elif down and layout.strides[:2] == (1, before[0]):
-                layout = layout._replace(col_stride=rows)
-            elif not down and layout.strides[:2] == (before[1], 1):
-                layout = layout._replace(row_stride=columns)
-            dense = layout.batch_stride == before[0] * before[1]
-            layouts[name] = layout._replace(batch_stride=rows * columns) if dense else layout
+        if not (DECLARED[name].is_matrix and layout.row_stride and axis in DECLARED[name].axes):
+            continue
+        dim, single = DECLARED[name].axes.index(axis), getattr(problem, axis) == 1
+        before, after = problem.shape_of(name), resized.shape_of(name)
+        turned = layout.transposed if dim else layout  # so that the axis is its rows
+        if single:  # a single row has no stride to keep
+            turned = turned._replace(row_stride=after[1 - dim], col_stride=1)
+        elif turned.strides[:2] == (1, before[dim]):
+            turned = turned._replace(col_stride=after[dim])
+        if turned.batch_stride == math.prod(before):
+            turned = turned._replace(batch_stride=math.prod(after))
+        layouts[name] = turned.transposed if dim else turned
     return resized.replace(**layouts)
 
 

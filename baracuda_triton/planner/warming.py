@@ -8,14 +8,14 @@ from typing import Any
 
 from ..backends import Config
 from ..errors import NotSupportedError
-from ..problem import SIZE_LIMIT, Grouping, Problem
+from ..problem import SIZE_LIMIT, Problem
 from ..runtime.binaries import compile_in_parallel
 from ..runtime.launch import Runner
 from ..runtime.tracing import Traced
 from ..types import PlanPreference
 from .cache import PlanCache
 from .heuristics import bucket_of, bucket_tops, choices_of, choose
-from .outline import Outline, outline_of, problem_from, row_axis, with_rows
+from .outline import Outline, may_sum_rows, outline_of, problem_from, row_axis, with_rows
 from .plan import Plan, is_recording, select_plan
 from .user_tables import tuned_sizes
 
@@ -63,10 +63,10 @@ def _outlined(numbers: Sequence[int], problem: Problem, axis: str) -> tuple[Prob
 
 def _row_axes(problem: Problem) -> set[str]:
     """A product with one row, or with a K of 1, may be of either kind."""
-    may_sum = problem.a_kind is problem.b_kind and (problem.b.col_stride == 1 or problem.n == 1)
-    if 1 not in (problem.m, problem.k) or problem.grouping not in (Grouping.NONE, Grouping.DEPTH):
+    if 1 not in (problem.m, problem.k):
         return {row_axis(problem)}
-    return {"m", "k"} if may_sum and problem.a_kind.packing == 1 else {"m"}
+    unquantised = problem.a_kind is problem.b_kind and problem.a_kind.packing == 1
+    return {"m", "k"} if unquantised and may_sum_rows(problem) else {"m"}
 
 
 def launcher_for(outline: Outline, preference: PlanPreference) -> tuple[Runner, int]:

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 
 from ..errors import InvalidProblemError
-from ..problem import ALIGNMENT, Device, Grouping, Layout, Problem, arithmetic_for
 from ..types import ActivationKind, ElementKind, LayoutSku
-from .description import make_problem, stored_shape
-from .formats import Format
-from .operands import DECLARED
+from .description import Grouping, Problem, make_problem, stored_shape
+from .device import Device
+from .formats import Format, arithmetic_for
+from .operands import ALIGNMENT, DECLARED, Layout
 
 # Which of A, B and D hold a matrix for each batch or group.
 _STACKED = {Grouping.NONE: "abd", Grouping.ROWS: "b", Grouping.COLUMNS: "a", Grouping.DEPTH: "d"}

@@ -10,6 +10,7 @@ import torch
 
 from ..errors import InvalidProblemError
 
+PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
 _MAX_WORK = 100_000  # steps of NumPy's search, which is exponential at worst; ordinary slices take a handful
 
 
@@ -102,5 +103,5 @@ def has_memory(tensor: torch.Tensor) -> bool:
 
 
 def check_memory(x: object) -> None:
-    if type(x) in (torch.Tensor, torch.nn.Parameter) and torch._C._has_storage(x) and not has_memory(x):  # type: ignore[arg-type]
+    if type(x) in PLAIN_TYPES and torch._C._has_storage(x) and not has_memory(x):  # type: ignore[arg-type]
         raise InvalidProblemError("an operand has elements but no memory; its storage may have been freed")
