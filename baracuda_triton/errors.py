@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from enum import IntEnum
+from typing import Any
 
 
 class Status(IntEnum):
@@ -46,3 +47,8 @@ def naming_group(index: int) -> Iterator[None]:
         yield
     except BaracudaError as error:
         raise type(error)(f"group {index}: {error}") from None
+
+
+def two_readings(name: str, x: Any, *readings: tuple[str, tuple[Any, ...]]) -> InvalidProblemError:
+    choices = ", or ".join(f"values {meaning}, to be given as {shape}" for meaning, shape in readings)
+    return InvalidProblemError(f"{name} has shape {tuple(x.shape)}, which is ambiguous here: it could hold {choices}")

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from ..errors import InvalidProblemError
+from ..errors import InvalidProblemError, two_readings
 from ..packing import Packed
 from ..problem import DECLARED, PRECISIONS, SCALE_BLOCKS, Operands
 from ..problem.operands import INPUTS, VECTORS
@@ -196,8 +196,3 @@ def of_groups(name: str, x: Any, groups: int, m: int | None, n: int | None, pack
     if count == groups:
         raise two_readings(name, x, ("for each group", (groups, 1, 1)), (f"for each {line}", shape))
     return x.view(-1, 1, 1)
-
-
-def two_readings(name: str, x: Any, *readings: tuple[str, tuple[Any, ...]]) -> InvalidProblemError:
-    choices = ", or ".join(f"values {meaning}, to be given as {shape}" for meaning, shape in readings)
-    return InvalidProblemError(f"{name} has shape {tuple(x.shape)}, which is ambiguous here: it could hold {choices}")

@@ -21,7 +21,7 @@ from .arguments import (
     untransposed,
     unwrap,
 )
-from .eager import Call, Purpose, find_call
+from .eager import Purpose, find_call
 from .gradients import Gradients, activate, check_differentiable, inside_groups, refuse_gradient
 from .meta import check_out, signature_of
 from .modes import autocast, is_autocasting, is_differentiating, is_eager, is_watched, without_autocast
@@ -43,8 +43,10 @@ def multiply(
     given = tensors if out is None else (*tensors, out)
     if not watched and (found := find_call(given, alpha, beta, options, purpose, view)):
         call, addresses = found
-        if call.shared.tracked:
-            return _recorded(call, addresses, tensors, alpha, beta)
+        if call.gradients:
+            recipe = tensors, alpha, beta, call.gradients, True, call.run, addresses
+            results = _record(*tensors[: len(DIFFERENTIABLE)], recipe)
+            return results[0] if call.wide else results
         if out is None:
             return call.run(addresses, alpha, beta)
         if call.in_place.allows(addresses) and (not out.is_inference() or torch.is_inference_mode_enabled()):
@@ -69,14 +71,6 @@ def multiply(
     if out is not None:
         check_out(out, result.shape, result.dtype, result.device)
     return result if out is None else out.copy_(result)
-
-
-def _recorded(call: Call, addresses: list[int], tensors: Fields, alpha: float, beta: float) -> Tensor:
-    if call.gradients is None:
-        call.gradients = Gradients(Operands(*tensors), alpha, call.shared.options, multiply)
-    recipe = tensors, alpha, beta, call.gradients, True, call.run, addresses
-    results = _record(*tensors[: len(DIFFERENTIABLE)], recipe)
-    return results[0] if call.wide else results
 
 
 def _through_operator(operands: Tensors, alpha: float, beta: float, options: Options) -> Tensor:
@@ -136,7 +130,7 @@ class Product(torch.autograd.Function):
             grad = of_preactivation if grad is None else grad + of_preactivation
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
-        return *gradients.of_inputs(grad, of_result, saved, alpha, beta, ctx.needs_input_grad), None
+        return *gradients.of_inputs(multiply, grad, of_result, saved, (alpha, beta, ctx.needs_input_grad)), None
 
 
 # `Product.apply` without its preparations for torch.func, which direct calls are never under.
@@ -179,8 +173,9 @@ class Multilinear(torch.autograd.Function):
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
         operands, wanted = Operands(*ctx.saved_tensors), ctx.needs_input_grad[3:]
-        gradients = Gradients(operands, ctx.alpha, ctx.options, multiply)
-        found = gradients.of_inputs(grad, grad, gradients.to_save(operands, wanted), ctx.alpha, ctx.beta, wanted)
+        gradients = Gradients.of(operands, ctx.alpha, ctx.options)
+        saved = gradients.to_save(operands, wanted)
+        found = gradients.of_inputs(multiply, grad, grad, saved, (ctx.alpha, ctx.beta, wanted))
         return None, None, None, *found, *[None] * (len(operands) - len(found))
 
     @staticmethod

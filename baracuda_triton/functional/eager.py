@@ -26,7 +26,6 @@ from ..runtime.tracing import Traced
 from ..types import PlanPreference
 from .arguments import (
     Fields,
-    Options,
     View,
     as_matrices,
     checked_options,
@@ -36,7 +35,7 @@ from .arguments import (
     unwrap,
     with_precision,
 )
-from .gradients import check_differentiable
+from .gradients import Gradients, check_differentiable
 from .layout import NeedsCopyError, TensorMeta, problem_of_tensors
 from .meta import Sizes, check_out, signature_of
 
@@ -48,53 +47,37 @@ _D, _PREACTIVATION = map(ADDRESS_SLOTS.index, OUTPUTS)
 _NO_ADDRESSES = [0] * len(DECLARED)
 _F32 = torch.float32
 _NULL = -1  # among the facts, in place of an alignment
-_calls: PlanCache["Call | Literal[False]"] = PlanCache(50_000)  # of about 2 KB each
+_calls: PlanCache["Call | Literal[False]"] = PlanCache(50_000)  # of under 2 KB each
 _descriptions: PlanCache[tuple[Fields, Traced]] = PlanCache()  # by facts
 
 
-class Call:
+class Call(NamedTuple):
     """Everything about a product but its addresses, alpha and beta. It holds no tensor."""
 
-    __slots__ = ("gradients", "in_place", "launch", "result", "shared", "signature", "wide", "workspace_bytes")
-
-    def __init__(self, shared: "Shared", result: Any, wide: Any, signature: Any, planned: Any) -> None:
-        self.shared, self.result, self.wide, self.signature = shared, result, wide, signature
-        self.gradients: Any = None  # autograd's, once it has asked
-        self.in_place: Any = None  # an `InPlace`, for a call with `out`
-        self.launch: Runner = _launch_nothing
-        self.workspace_bytes = 0
-        if planned:
-            outline, loops, steps = planned
-            self.launch, self.workspace_bytes = launcher_for(outline, shared.preference)
-            if loops:
-                self.launch = functools.partial(_launch_in_loops, self.launch, loops, steps)
+    launch: Runner
+    workspace_bytes: int
+    in_place: Any  # an `InPlace`, for a call with `out`
+    allocate: Allocator
+    stream: Callable[[], int]
+    result: Any  # what `allocate` takes
+    wide: Any  # the same for the preactivation, if it is kept
+    gradients: Gradients | None  # if autograd tracks the call
+    signature: Any  # if that is the call's purpose
+    as_given: bool  # the tensors are the operands, with no unpacking or views between
 
     def run(self, addresses: list[int], alpha: float, beta: float, result: Any = None) -> Any:
         """The result, with the preactivation if that is kept. A `result` that is given is written in place."""
-        _, _, _, _, allocate, stream = self.shared
+        launch, workspace_bytes, _, allocate, stream, form, wide, _, _, _ = self
         if result is None:
-            result = allocate(*self.result)
+            result = allocate(*form)
             addresses[_D] = result.data_ptr()
-        if self.wide:
-            result = result, allocate(*self.wide)
+        if wide:
+            result = result, allocate(*wide)
             addresses[_PREACTIVATION] = result[1].data_ptr()
-        workspace = 0
-        if self.workspace_bytes:
-            held = allocate((self.workspace_bytes,), (1,), torch.uint8)  # once freed, only later work can reuse it
-            workspace = held.data_ptr()
-        self.launch(stream(), workspace, alpha, beta, addresses)
+        if workspace_bytes:
+            held = allocate((workspace_bytes,), (1,), torch.uint8)  # once freed, only later work can reuse it
+        launch(stream(), workspace_bytes and held.data_ptr(), alpha, beta, addresses)
         return result
-
-
-class Shared(NamedTuple):
-    """What calls with the same facts share."""
-
-    options: Options
-    preference: PlanPreference
-    tracked: bool  # by autograd
-    as_given: bool  # the tensors are the operands, with no unpacking or views between
-    allocate: Allocator
-    stream: Callable[[], int]
 
 
 def find_call(
@@ -133,10 +116,12 @@ def find_call(
         return None
     if call is None:
         interned, describe = _descriptions.get(key[0]) or _descriptions.keep(key[0], (key[0], Traced()))
-        description = describe(numbers, _describe, tensors, alpha, beta, options, purpose, view)
-        call = Call(*description) if description else False
-        if call and len(tensors) > len(INPUTS):
-            call.in_place = InPlace(tensors, beta)
+        call = False
+        if description := describe(numbers, _describe, tensors, alpha, beta, options, purpose, view):
+            (outline, preference, loops, steps), rest = description
+            launch, nbytes = launcher_for(outline, preference) if outline else (_launch_nothing, 0)
+            launch = functools.partial(_launch_in_loops, launch, loops, steps) if loops else launch
+            call = Call._make((launch, nbytes, len(tensors) > len(INPUTS) and InPlace(tensors, beta), *rest))
         _calls.keep((interned, key[1]), call)
     return (call, addresses) if call else None
 
@@ -144,7 +129,8 @@ def find_call(
 def _describe(
     numbers: Sequence[int], tensors: Fields, alpha: float, beta: float, fields: Fields, purpose: Purpose, view: View
 ) -> Fields:
-    """The arguments of a `Call`, or none. Of the tensors it reads only their facts: their numbers may be symbols."""
+    """What to launch, and the later fields of a `Call`; or nothing. It reads only the tensors' facts: their numbers
+    may be symbols."""
     real, _, options = unwrap(tensors, alpha, checked_options(fields), view)
     left, metas = iter(numbers), {}
     for name, x in real.present().items():
@@ -159,7 +145,7 @@ def _describe(
         operands, added = as_matrices(Operands(**metas), options, view)
     except NeedsCopyError:
         return ()
-    operands, home = untransposed(operands, options), real.a.device
+    as_stored, operands, home = operands, untransposed(operands, options), real.a.device
     signature = signature_of(operands, alpha, beta, with_precision(options))
     training = purpose in ("train", "check") and torch.is_grad_enabled()
     tracked = training and any(x.requires_grad for x in real.present().values())
@@ -168,6 +154,7 @@ def _describe(
     as_given = not (added or view or any(type(x) is Packed for x in tensors))
     if tracked and not as_given:  # autograd must see the conversions
         return ()
+    gradients = Gradients.of(as_stored, alpha, options) if tracked else None
 
     shape = tuple(size for dim, size in enumerate(signature.shape, -len(signature.shape)) if dim not in added)
     result = TensorMeta.dense(shape, signature.dtype, home)
@@ -176,14 +163,14 @@ def _describe(
     keeps = purpose == "keep" or (tracked and options.needs_preactivation)
     wide = TensorMeta.dense(signature.wide_shape, signature.dtype, home) if keeps else None
     operands = operands._replace(d=functools.reduce(TensorMeta.unsqueeze, added, out or result), preactivation=wide)
-    planned = None
+    device = device_for(home)
+    planned: Fields = (None,) * 4
     if purpose != "check" and 0 not in signature.shape:
         read = operands._replace(offs=None, c=operands.c if beta else None).present()
         problem, *loops = problem_of_tensors(signature, options, alpha, beta, read)
-        planned = outline_of(problem), *loops
-    device, preference = device_for(home), PlanPreference(batch_invariant=bool(options.batch_invariant))
-    shared = Shared(options, preference, tracked, as_given, allocator(device), stream_reader(device))
-    return shared, result[:3], wide and wide[:3], signature if purpose == "check" else None, planned
+        planned = outline_of(problem), PlanPreference(batch_invariant=bool(options.batch_invariant)), *loops
+    results, checked = (result[:3], wide and wide[:3]), signature if purpose == "check" else None
+    return planned, (allocator(device), stream_reader(device), *results, gradients, checked, as_given)
 
 
 class InPlace:

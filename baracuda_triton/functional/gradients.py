@@ -15,13 +15,13 @@ from ..problem import DECLARED, Grouping, Operands
 from ..problem.operands import DIFFERENTIABLE, INPUTS
 from ..types import ElementKind
 from .arguments import Fields, Options, Tensors, join_rows
-from .meta import Sizes, grouping_of, scale_block_of
+from .meta import Sizes, grouping_of, is_one, scale_block_of
 from .modes import is_eager
 
 Multiply = Callable[..., Tensor]  # `autograd.multiply`
 Pair = tuple[Tensor, Tensor]
 
-_LARGE = 1 << 21  # elements
+_LARGE = 1 << 24  # elements. Below it, a third product costs the host more than it saves the GPU.
 _aten = torch.ops.aten
 _TANH: dict[str, Any] = {"approximate": "tanh"}
 # Each activation in torch's operators; and x's gradient from the result's and x, into `grad_input=` if that is given.
@@ -69,31 +69,35 @@ class Form(NamedTuple):
     @classmethod
     def of(cls, tensor: Tensor | None) -> "Form":
         if tensor is None:
-            return _ABSENT
+            return cls((), torch.float32, False)
         strides = tensor.stride()
         return cls(tuple(tensor.shape), tensor.dtype, bool(len(strides) > 1 and strides[-1] != 1 and strides[-2] == 1))
 
 
-_ABSENT = Form((), torch.float32, False)
-
-
-class Gradients:
+class Gradients(NamedTuple):
     """The gradients of one product. It holds no tensor, so equal calls share it."""
 
-    __slots__ = ("_converts", "_grouping", "_multiply", "_widens", "forms", "options", "options_for_a", "options_for_b")
+    options: Options
+    options_for_a: Options
+    options_for_b: Options
+    grouping: Grouping
+    widens: bool  # f16 to f32
+    converts: bool  # the saved operands are scaled, unpacked or cast first
+    forms: Any  # of the `DIFFERENTIABLE` operands
 
-    def __init__(self, operands: Tensors, alpha: float, options: Options, multiply: Multiply) -> None:
+    @classmethod
+    def of(cls, operands: Tensors, alpha: float, options: Options) -> "Gradients":
         """`operands.b` is as stored: N x K under `options.transposed`."""
-        self.options, self._multiply, self._grouping = options, multiply, grouping_of(operands)
-        self.forms: Any = Operands(*map(Form.of, operands[: len(DIFFERENTIABLE)]))
-        scaled, dtype = operands.scale_a is not None or operands.scale_b is not None, operands.a.dtype
+        a, *others = map(Form.of, operands[: len(DIFFERENTIABLE)])
+        forms = Operands(a._replace(column_major=False) if options.batch_invariant else a, *others)  # rows stay rows
+        scaled = operands.scale_a is not None or operands.scale_b is not None
         # f16 lacks the range for a scaled gradient, or an f32 one. tf32 has that range, and f16's precision.
         rescaled = scaled or (options.nonlinear and alpha != 1)  # an activation's gradient is formed before alpha
-        self._widens = dtype is torch.float16 and bool(rescaled or options.out_dtype is torch.float32)
-        self._converts = scaled or self._widens or operands.b.dtype != dtype or options.out_dtype not in (None, dtype)
-        self.options_for_a, self.options_for_b = _options_of_products(options, self._widens)
-        if options.batch_invariant:  # its rows must stay rows
-            self.forms = self.forms._replace(a=self.forms.a._replace(column_major=False))
+        widens = a.dtype is torch.float16 and bool(rescaled or options.out_dtype is torch.float32)
+        converts = scaled or widens or operands.b.dtype != a.dtype or options.out_dtype not in (None, a.dtype)
+        for_b = Options(precision="tf32" if widens else options.precision)
+        for_a = for_b._replace(transposed=not options.transposed, batch_invariant=options.batch_invariant)
+        return cls(options, for_a, for_b, grouping_of(operands), widens, converts, forms)
 
     @staticmethod
     def to_save(tensors: Fields, wanted: Sequence[bool]) -> Fields:
@@ -101,11 +105,12 @@ class Gradients:
         a, b = tensors[0] if wanted[1] else None, tensors[1] if wanted[0] else None
         return a, b, *tensors[len(DIFFERENTIABLE) : len(INPUTS)]
 
-    def of_inputs(
-        self, grad: Tensor, of_result: Tensor | None, saved: Fields, alpha: float, beta: float, wanted: Sequence[bool]
-    ) -> Fields:
-        """The gradients of the `DIFFERENTIABLE` inputs, from that of the preactivation and that of the result."""
-        offs, forms, transposed = saved[-1], self.forms, self.options.transposed
+    def of_inputs(self, multiply: Multiply, grad: Tensor, of_result: Any, saved: Fields, call: Fields) -> Fields:
+        """The gradients of the `DIFFERENTIABLE` inputs, from that of the preactivation and that of the result.
+
+        `call` is alpha, beta, and whether each gradient is wanted.
+        """
+        (alpha, beta, wanted), offs, forms, transposed = call, saved[-1], self.forms, self.options.transposed
         if 0 in grad.stride():  # as `sum` leaves it; no fast kernel reads that
             grad = grad.contiguous()
         for_a, for_b = self.factors(grad, saved)
@@ -113,17 +118,17 @@ class Gradients:
         if for_a:
             (x, b), form = for_a, forms.a
             if form.column_major or (offs is None and len(forms.b.shape) > 2 and x.shape[:-2] != form.shape[:-2]):
-                to_a = self._summed_product(x.mT, b if transposed else b.mT, form, offs, alpha)
+                to_a = self._summed(multiply, x.mT, b if transposed else b.mT, form, offs, alpha)
             else:
-                to_a = self._multiply((x, b, *_NO_TERMS, offs), alpha, 1.0, self.options_for_a)
+                to_a = multiply((x, b, *_NO_TERMS, offs), alpha, 1.0, self.options_for_a)
         if for_b:
-            to_b = self._summed_product(*for_b, forms.b, offs, alpha)
+            to_b = self._summed(multiply, *for_b, forms.b, offs, alpha)
         to_c = self.of_c(grad, beta, offs, of_result) if wanted[2] else None
-        return to_a, to_b, to_c, self.of_bias(grad, offs) if wanted[3] else None
+        return to_a, to_b, to_c, self.of_bias(multiply, grad, offs) if wanted[3] else None
 
     def through_activation(self, grad: Tensor, x: Tensor, in_place: bool = False) -> Tensor:
         """The gradient of the preactivation `x`. `in_place` writes it over `x`."""
-        if self._widens:
+        if self.widens:
             grad, x, in_place = grad.float(), x.float(), False
         if torch.is_grad_enabled():  # a higher order: not every fused derivative of torch's has one itself
             return torch.autograd.grad(activate(x, self.options), x, grad, create_graph=True)[0]
@@ -145,9 +150,9 @@ class Gradients:
         """
         a, b, scale_a, scale_b, offs = saved
         transposed, for_a, for_b = self.options.transposed, grad, grad
-        if self._converts:
-            dtype = torch.float32 if self._widens else self.forms.a.dtype
-            cut_a, cut_weight, cut_result = _CUTS[self._grouping]
+        if self.converts:
+            dtype = torch.float32 if self.widens else self.forms.a.dtype
+            cut_a, cut_weight, cut_result = _CUTS[self.grouping]
             if b is not None:
                 weight = _scaled(*self._unpacked(b if transposed else b.mT, scale_b), offs, cut_weight, dtype)
                 b, for_a = weight if transposed else weight.mT, _scaled(grad, scale_a, offs, cut_result, dtype)
@@ -157,20 +162,20 @@ class Gradients:
 
     def of_c(self, grad: Tensor, beta: float, offs: Tensor | None = None, of_result: Tensor | None = None) -> Tensor:
         """Past the last offset, c reaches the result with no activation between, and a gated one not at all."""
-        if self.options.nonlinear and (inside := inside_groups(grad, offs, self._grouping)) is not None:
+        if self.options.nonlinear and (inside := inside_groups(grad, offs, self.grouping)) is not None:
             grad = torch.where(inside, grad, 0 if self.options.gated or of_result is None else of_result)
         if beta in (0, 1):
             return _sum_to(grad if beta else torch.zeros_like(grad), self.forms.c)
         return _sum_to(grad.to(torch.promote_types(grad.dtype, torch.float32)), self.forms.c) * beta
 
-    def of_bias(self, grad: Tensor, offs: Tensor | None = None) -> Tensor:
+    def of_bias(self, multiply: Multiply, grad: Tensor, offs: Tensor | None = None) -> Tensor:
         """A product with ones sums each group's rows. It is also faster than torch's sum of a large matrix, which
         takes twice the matrix in scratch memory."""
         form = self.forms.bias
-        if self._grouping is Grouping.ROWS:
+        if self.grouping is Grouping.ROWS:
             options = Options(out_dtype=torch.promote_types(grad.dtype, torch.float32), precision="ieee")
-            grad = self._multiply((grad.new_ones(1, grad.shape[0]), grad, *_NO_TERMS, offs), 1.0, 1.0, options)
-        elif offs is not None and self._grouping is Grouping.COLUMNS:
+            grad = multiply((grad.new_ones(1, grad.shape[0]), grad, *_NO_TERMS, offs), 1.0, 1.0, options)
+        elif offs is not None and self.grouping is Grouping.COLUMNS:
             own = _group_of(grad.shape[1], offs) == torch.arange(offs.shape[0], device=offs.device).view(-1, 1, 1)
             grad = torch.where(own, grad.sum(0, dtype=torch.promote_types(grad.dtype, torch.float32)), 0)
         # A recording must see the product whatever the size, so that `warm_up` knows of it.
@@ -179,7 +184,7 @@ class Gradients:
                 return _sum_to(grad, form)
             rows, wide = join_rows(grad), torch.promote_types(grad.dtype, form.dtype)
             options = Options(out_dtype=wide if wide is torch.float32 else None, precision="ieee")
-            total = self._multiply((grad.new_ones(len(rows)), rows, *_NO_TERMS, None), 1.0, 1.0, options)
+            total = multiply((grad.new_ones(len(rows)), rows, *_NO_TERMS, None), 1.0, 1.0, options)
             return total if grad.numel() > _LARGE else _sum_to(grad, form)
         return _sum_to(grad, form)
 
@@ -194,7 +199,7 @@ class Gradients:
             weight = unpack(Packed(weight, ElementKind(self.options.b_packing), -1, self.options.packed_k))
         return weight if weight.dtype.itemsize > 1 else weight.to(self.forms.a.dtype), scale
 
-    def _summed_product(self, x: Tensor, y: Tensor, form: Form, offs: Tensor | None, alpha: float) -> Tensor:
+    def _summed(self, multiply: Multiply, x: Tensor, y: Tensor, form: Form, offs: Any, alpha: float) -> Tensor:
         """`x.mT @ y`. Batches that `form` lacks join the inner dimension, and so are summed by the same launch."""
         if form.column_major:
             x, y = y, x
@@ -202,16 +207,9 @@ class Gradients:
         if offs is None and not view:
             x, y = _join_broadcast_batches(x, y, form.shape[:-2])
         tensors = (x if view else x.mT, y, *_NO_TERMS, offs)
-        product = self._multiply(tensors, alpha, 1.0, self.options_for_b, None, view)
+        product = multiply(tensors, alpha, 1.0, self.options_for_b, None, view)
         product = product.mT if form.column_major else product
         return product if view or product.dim() == len(form.shape) else product.view(form.shape)
-
-
-@functools.lru_cache(maxsize=256)
-def _options_of_products(forward: Options, widens: bool) -> tuple[Options, Options]:
-    """a's gradient reads b the other way round, and has the forward call's rows."""
-    for_b = Options(precision="tf32" if widens else forward.precision)
-    return for_b._replace(transposed=not forward.transposed, batch_invariant=forward.batch_invariant), for_b
 
 
 def activate(x: Tensor, options: Options) -> Tensor:
@@ -251,11 +249,10 @@ def _join_broadcast_batches(x: Tensor, y: Tensor, kept: Sizes) -> tuple[Tensor, 
 
 
 def _sum_to(grad: Tensor, form: Form) -> Tensor:
-    if form.dtype.itemsize <= grad.itemsize:
-        return grad.sum_to_size(form.shape)
     extra = grad.dim() - len(form.shape)
-    dims = [dim for dim in range(grad.dim()) if dim < extra or form.shape[dim - extra] == 1]
-    return (grad.sum(dims, dtype=form.dtype) if dims else grad).reshape(form.shape)
+    dims = [*range(extra), *[dim for dim, size in enumerate(form.shape, extra) if is_one(size)]]
+    total = grad.sum(dims, dtype=form.dtype if form.dtype.itemsize > grad.itemsize else None) if dims else grad
+    return total if len(dims) == extra else total.reshape(form.shape)
 
 
 def _group_of(size: int, offs: Tensor) -> Tensor:

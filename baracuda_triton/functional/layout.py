@@ -36,6 +36,9 @@ class TensorMeta(NamedTuple):
     def dim(self) -> int:
         return len(self.shape)
 
+    def stride(self) -> Sizes:
+        return self.strides
+
     @property
     def mT(self) -> "TensorMeta":
         shape, strides = ((*x[:-2], x[-1], x[-2]) for x in (self.shape, self.strides))

@@ -80,7 +80,7 @@ def _directly(columns: Sequence[Sequence[Any]], alpha: float, beta: float, optio
     try:
         for tensors in groups:
             found = find_call(tensors, alpha, beta, options, "check")
-            if found is None or found[0].shared.tracked or found[0].signature.batch or not found[0].shared.as_given:
+            if found is None or found[0].gradients or found[0].signature.batch or not found[0].as_given:
                 return None
             signatures.append(found[0].signature)
     except BaracudaError:  # the general route raises it again, and names the group
@@ -173,7 +173,7 @@ class ListProduct(torch.autograd.Function):
         ctx.save_for_backward(
             *(x if keep or options.nonlinear else None for group in groups for x, keep in zip(group, kept, strict=True))
         )
-        ctx.recipe = options, alpha, beta, needs, [Gradients(operands, alpha, options, multiply) for operands in groups]
+        ctx.recipe = options, alpha, beta, needs, [Gradients.of(operands, alpha, options) for operands in groups]
         return tuple(below_autograd(_call, (groups, alpha, beta, options)))
 
     @staticmethod
@@ -191,7 +191,7 @@ class ListProduct(torch.autograd.Function):
             _call([Operands(x, b.mT) for x, b in for_a], alpha, 1.0, by_rows) if needs[0] else absent,
             _call([Operands(x.mT, y) for x, y in for_b], alpha, 1.0, summed) if needs[1] else absent,
             [rule.of_c(grad, beta) for rule, grad, _ in each] if needs[2] else absent,
-            [rule.of_bias(grad) for rule, grad, _ in each] if needs[3] else absent,
+            [rule.of_bias(multiply, grad) for rule, grad, _ in each] if needs[3] else absent,
         )
         by_group = zip(*columns, *[absent] * (len(DECLARED) - len(columns)), strict=True)
         return None, None, None, *itertools.chain(*by_group)

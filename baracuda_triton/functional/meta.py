@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..errors import InvalidProblemError, NotSupportedError
+from ..errors import InvalidProblemError, NotSupportedError, two_readings
 from ..problem import DECLARED, SCALE_BLOCKS, Format, Grouping, arithmetic_for, ceil_div
+from ..problem.description import check_gating
 from ..problem.formats import check_formats
 from ..problem.operands import TERMS
 from ..types import ElementKind
@@ -17,7 +18,6 @@ from .arguments import (
     checked_options,
     different_depths,
     split_arguments,
-    two_readings,
     untransposed,
 )
 
@@ -120,12 +120,11 @@ def _sizes(
     k = options.packed_k if options.a_packing or options.b_packing else a.shape[-1]
     if a.shape[-1] != ceil_div(k, a_kind.packing) or b.shape[-2] != ceil_div(k, b_kind.packing):
         raise different_depths(a.shape, (b.mT if options.transposed else b).shape, a.shape[-1], b.shape[-2])
-    if options.gated and b.shape[-1] % 2:
-        raise InvalidProblemError(f"gated=True needs an even N, as [gate | up]; b has shape {tuple(b.shape)}")
+    check_gating(options.gated, b.shape[-1])
     return a.shape[-2], b.shape[-1], k
 
 
-def _is_one(size: int) -> bool:
+def is_one(size: int) -> bool:
     """Asked first, so that a size that depends on data is only ever compared with itself."""
     return isinstance(size, int) and size == 1
 
@@ -136,7 +135,7 @@ def _broadcast_batch(a: torch.Tensor, b: torch.Tensor) -> Sizes:
     left, right = ((1,) * (rank - x.dim()) + tuple(x.shape[:-2]) for x in (a, b))
     batch = []
     for first, second in zip(left, right, strict=True):
-        if _is_one(first) or _is_one(second):
+        if is_one(first) or is_one(second):
             batch.append(first * second)
         elif first == second or second == 1:
             batch.append(first)
@@ -179,17 +178,15 @@ def scale_block_of(scale_b: torch.Tensor | None, k: int, n: int) -> int:
 
 def _check_broadcast(name: str, tensor: torch.Tensor, shape: Sizes) -> None:
     pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
-    if tensor.dim() > len(shape) or not all(_is_one(have) or have == want or have == 1 for have, want in pairs):
+    if tensor.dim() > len(shape) or not all(is_one(have) or have == want or have == 1 for have, want in pairs):
         raise InvalidProblemError(f"{name} has shape {tuple(tensor.shape)}; it must broadcast to {shape}")
 
 
 def _result_type(a: ElementKind, b: ElementKind, has_epilogue: bool, asked: torch.dtype | None) -> torch.dtype:
     outputs = arithmetic_for(a, b).outputs
-    if a is ElementKind.BIN and has_epilogue:
-        raise NotSupportedError("an epilogue on a 1-bit product is not supported: its result is a bare int32 count")
+    check_formats(Format(a), Format(b), asked or outputs[0], has_epilogue)
     if asked is None and has_epilogue and outputs[0] == torch.int32:
         raise InvalidProblemError(f"an integer product with an epilogue must name its out_dtype: one of {outputs}")
-    check_formats(Format(a), Format(b), asked or outputs[0])
     return asked or outputs[0]
 
 

@@ -12,9 +12,9 @@ from torch.utils.flop_counter import register_flop_formula
 from ..errors import InvalidProblemError, NotSupportedError
 from ..problem import DECLARED, Grouping
 from ..problem.operands import DIFFERENTIABLE, INPUTS
-from ..problem.overlap import PLAIN_TYPES, check_memory
+from ..problem.overlap import NO_MEMORY, PLAIN_TYPES, check_memory
 from .arguments import Fields, split_arguments
-from .autograd import Product, multiply
+from .autograd import Product
 from .eager import find_call
 from .gradients import Gradients, check_differentiable
 from .meta import signature_of_operator
@@ -79,9 +79,9 @@ def _real(keep: bool, *arguments: Any) -> Any:
     check_memory(operands.offs)
     operands = operands._replace(offs=None if operands.offs is None else operands.offs.contiguous())
     found = find_call(tuple(map(plain, operands[: len(INPUTS)])), alpha, beta, options, "keep" if keep else "run")
-    if found is None or not found[0].shared.as_given:
+    if found is None or not found[0].as_given:
         signature_of_operator(arguments)
-        raise InvalidProblemError("an operand has elements but no memory; its storage may have been freed")
+        raise InvalidProblemError(NO_MEMORY)
     return found[0].run(found[1], alpha, beta)
 
 
@@ -97,7 +97,7 @@ def _autograd(keep: bool, *arguments: Any) -> Any:
         return below_autograd(ops.gemm_and_preactivation.default if keep else ops.gemm.default, arguments)
     operands, alpha, beta, options = split_arguments(arguments)
     check_differentiable(operands, signature_of_operator(arguments).dtype)
-    gradients = Gradients(operands, alpha, options, multiply)
+    gradients = Gradients.of(operands, alpha, options)
     both = keep or options.needs_preactivation
     run = functools.partial(below_autograd, ops.gemm_and_preactivation.default if both else ops.gemm.default)
     recipe = operands, alpha, beta, gradients, not keep, run, arguments

@@ -10,6 +10,7 @@ from ..errors import InvalidProblemError, NotSupportedError
 from ..functional import linear
 from ..functional.arguments import Options, checked_activation
 from ..functional.gradients import activate
+from ..problem.description import check_gating
 
 LAYER_OPTIONS = ("activation", "gated", "batch_invariant")
 torch.fx.wrap("apply_layer")  # a converted model can still be traced symbolically
@@ -27,8 +28,7 @@ class FusedLayer(torch.nn.Module):
 
     def _set_options(self, activation: str | None, gated: bool, batch_invariant: bool) -> None:
         self.activation = checked_activation(activation)
-        if gated and self.out_features % 2:
-            raise InvalidProblemError(f"out_features is {self.out_features} and must be even to hold [gate | up]")
+        check_gating(gated, self.out_features, "out_features")
         self.gated = gated
         self.batch_invariant = batch_invariant
 

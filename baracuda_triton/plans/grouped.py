@@ -9,6 +9,7 @@ import torch
 from ..errors import InvalidProblemError, Status, naming_group
 from ..planner import Plan, PlanCache
 from ..problem import ALIGNMENT, SIZE_LIMIT, Device, Grouping, Layout, Problem, device_for, round_up
+from ..problem.description import check_gating
 from ..problem.operands import IN_POINTER_ARRAYS
 from ..problem.overlap import Window, first_clash
 from ..problem.pointer_arrays import Matrices, upload_arrays
@@ -66,8 +67,7 @@ class CheckedGroups:
             self.placed.append({})
             return
         slots = slots_of(dataclasses.replace(product, m=m, n=n, k=k, batch=1).resolved())
-        if product.gated and n % 2:
-            raise InvalidProblemError(f"n is {n} and must be even, as [gate | up]")
+        check_gating(product.gated, n)
         placed = place_all({name: slots[name] for name in IN_POINTER_ARRAYS}, group._asdict(), 1)
         self.placed.append(placed)
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..errors import InvalidProblemError, MisalignedOperandError, NotSupportedError, WorkspaceError
+from ..errors import InvalidProblemError, MisalignedOperandError, NotSupportedError, WorkspaceError, two_readings
 from ..packing import Packed
 from ..problem import ALIGNMENT, DECLARED, Layout
 from ..problem.overlap import Window, overlap
@@ -95,10 +95,7 @@ def _view_of(slot: Slot, given: Any, batch: int) -> MatrixRef:
 def _view_of_tensor(slot: Slot, given: Tensor | Packed, batch: int) -> MatrixRef:
     name, tensor, shape = slot.name, _storage_of(slot, given), tuple(given.shape)
     if name == "scale_a" and shape == (slot.rows, 1) == (batch, 1) and batch > 1:
-        raise InvalidProblemError(
-            f"scale_a has shape {shape}, which is ambiguous here: it could hold a value for each row, to be given as "
-            f"{(1, *shape)}, or for each batch or group, to be given as {(*shape, 1)}"
-        )
+        raise two_readings(name, given, ("for each row", (1, *shape)), ("for each batch or group", (*shape, 1)))
     if slot.vector and shape[-2:] not in ((slot.rows, slot.columns), (1, 1)):
         tensor = tensor.reshape(1) if not shape else tensor
         tensor = tensor.unsqueeze(-1 if slot.column_major else -2)

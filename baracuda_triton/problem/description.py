@@ -167,18 +167,20 @@ def _canonical(name: str, layout: Layout, rows: int, columns: int, batch: int, o
 
 
 def _check(problem: Problem) -> None:
-    if problem.gated and problem.n % 2:
-        raise InvalidProblemError(f"a gated product needs an even n, as [gate | up]; n is {problem.n}")
+    check_gating(problem.gated, problem.n)
     if problem.gated and problem.grouping is Grouping.COLUMNS:
         raise NotSupportedError("gating is not supported where the groups split N; split M or K instead")
-    if problem.a_kind is ElementKind.BIN and not problem.bare:
-        raise NotSupportedError("an epilogue on a 1-bit product is not supported: its result is a bare int32 count")
-    check_formats(problem.a_format, problem.b_format, problem.d.dtype)
+    check_formats(problem.a_format, problem.b_format, problem.d.dtype, not problem.bare)
     if problem.b_kind.packing > 1 and problem.grouping in (Grouping.DEPTH, Grouping.POINTER_ARRAY):
         raise NotSupportedError("packed operands are not supported in groups that differ in K; split M or N instead")
     if (device := problem.device).capability < 80:
         raise NotSupportedError(f"{device.name} (sm_{device.capability}) is not supported: sm_80 is the oldest")
     check_sizes(problem.m, problem.n, problem.k, problem.outer * problem.batch)
+
+
+def check_gating(gated: bool, n: int, name: str = "n") -> None:
+    if gated and n % 2:
+        raise InvalidProblemError(f"a gated product holds [gate | up], so {name} is {n} and must be even")
 
 
 def check_sizes(m: int, n: int, k: int, batches: int = 1) -> None:

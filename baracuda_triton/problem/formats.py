@@ -63,9 +63,11 @@ def arithmetic_for(a: Element, b: Element) -> Arithmetic:
     return ARITHMETIC[a, b]
 
 
-def check_formats(a: Format, b: Format, result: torch.dtype) -> None:
+def check_formats(a: Format, b: Format, result: torch.dtype, has_epilogue: bool = False) -> None:
     """Raise unless the kernels read these formats, and store this result."""
     outputs = arithmetic_for(a.element, b.element).outputs
+    if a.element is Element.BIN and has_epilogue:
+        raise NotSupportedError("an epilogue on a 1-bit product is not supported: its result is a bare int32 count")
     if a.zero_point or b.zero_point:
         raise NotSupportedError("zero points are not supported: scales are symmetric")
     if a.scale_block or (b.scale_block and not (a.element in _HALVES and b.element.packing == 2)):

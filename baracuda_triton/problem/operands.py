@@ -89,8 +89,8 @@ class Layout(NamedTuple):
 
 
 def ceil_div(size: Any, step: Any) -> Any:
-    return -(-size // step)
+    return (size + (step - 1)) // step
 
 
 def round_up(size: Any, step: Any) -> Any:
-    return -(-size // step) * step
+    return (size + (step - 1)) // step * step

@@ -10,6 +10,7 @@ import torch
 
 from ..errors import InvalidProblemError
 
+NO_MEMORY = "an operand has elements but no memory; its storage may have been freed"
 PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
 _MAX_WORK = 100_000  # steps of NumPy's search, which is exponential at worst; ordinary slices take a handful
 
@@ -104,4 +105,4 @@ def has_memory(tensor: torch.Tensor) -> bool:
 
 def check_memory(x: object) -> None:
     if type(x) in PLAIN_TYPES and torch._C._has_storage(x) and not has_memory(x):  # type: ignore[arg-type]
-        raise InvalidProblemError("an operand has elements but no memory; its storage may have been freed")
+        raise InvalidProblemError(NO_MEMORY)

@@ -51,7 +51,7 @@ class Program:
         self.symbols: list[Symbol] = []  # whose values `bind` takes
         self._shifted: list[tuple[int, int, int, int]] = []  # a word, made from a slot, another word and an alignment
         # For each descriptor: a view of it, the words with the address that it holds and should hold, and its encoder.
-        self._maps: list[tuple[Any, int, int, Callable[[int], None]]] = []
+        self._maps: list[tuple[Any, int, int, Callable[[int], int]]] = []
         with _current(self._context):
             self._steps = [self._prepare(launch, device) for launch in launches]
         self._region = self._frame[self._fixed_words : self._values_at + len(self.symbols)].cast("B")
@@ -72,16 +72,16 @@ class Program:
                 self._switch_to(state)
             for word, slot, offset, alignment in self._shifted:
                 frame[word] = -(-(frame[slot] + frame[offset]) // alignment) * alignment
-            for view, held, wanted, encode in self._maps:
-                if self._state is None:
-                    encode(frame[wanted])
-                elif frame[held] == frame[wanted]:
-                    continue
-                else:
+            if self._state is None:
+                for _, held, wanted, encode in self._maps:
+                    frame[held] = encode(frame[wanted])
+                self._state = state
+            for view, held, wanted, _ in self._maps:
+                if frame[held] != frame[wanted]:
                     frame[held] = 0
-                    _check(*driver.cuTensorMapReplaceAddress(view, frame[wanted]))
-                frame[held] = frame[wanted]
-            self._state = state
+                    if status := driver.cuTensorMapReplaceAddress(view, frame[wanted])[0]:
+                        _check(status)
+                    frame[held] = frame[wanted]
             for config, function, parameters, _, _ in self._steps:
                 config.hStream = stream
                 if status := driver.cuLaunchKernelEx(config, function, parameters, 0)[0]:
@@ -160,10 +160,11 @@ class Program:
         steps = [driver.cuuint64_t(_ptr=self._base + 8 * self._word(x * itemsize)) for x in descriptor.strides[-2::-1]]
         location = self._base + 8 * word
 
-        def encode(address: int) -> None:
+        def encode(address: int) -> int:
             """CUTLASS then clears a bit for small tensors, against a fault on Blackwell. On Hopper it is never set."""
             encoded = _check(*driver.cuTensorMapEncodeTiled(dtype, len(sizes), address, sizes, steps, *rest))
             ctypes.memmove(location, encoded.getPtr(), 8 * _MAP_WORDS)
+            return address
 
         held, wanted = self._values_at - 1 - len(self._maps), self._address(descriptor.place)
         self._maps.append((driver.CUtensorMap(location), held, wanted, encode))

@@ -44,7 +44,7 @@ REFUSED = [
     ({"alpha": ones()}, InvalidProblemError, "alpha is a Tensor"),
     ({"beta": 1j}, InvalidProblemError, "beta is a complex"),
     ({"out_dtype": torch.float16}, NotSupportedError, "float16 result"),
-    ({"b": ones(8, 5), "gated": True}, InvalidProblemError, "even N"),
+    ({"b": ones(8, 5), "gated": True}, InvalidProblemError, "n is 5 and must be even"),
     (INT8 | {"alpha": 2}, InvalidProblemError, "must name its out_dtype"),
     (INT8 | {"activation": "relu"}, InvalidProblemError, "must name its out_dtype"),
     (BITS | {"alpha": 2}, NotSupportedError, "1-bit"),

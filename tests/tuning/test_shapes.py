@@ -48,7 +48,7 @@ def test_every_spelling_of_a_shape_is_equal():
         ({"precision": "split"}, "for dtype f32"),
         ({"batch": 2, "groups": 2}, "exclude each other"),
         ({"grouping": "depth"}, "needs a number of groups"),
-        ({"n": 15, "gated": True}, "even n"),
+        ({"n": 15, "gated": True}, "must be even"),
         ({"scale_group": 64}, "s4 or u4"),
     ],
 )

@@ -96,7 +96,7 @@ def _one_at_a_time(
 def _without_tensor_cores(
     acc: gl.tensor, pipeline: Pipeline, work: Work, first: gl.tensor, consumer: gl.constexpr, spec: gl.constexpr
 ) -> gl.tensor:
-    """IEEE f32 consume_tile-adds."""
+    """IEEE f32 multiply-adds."""
     layout: gl.constexpr = acc.type.layout
     stage, phase = place_of(first, spec)
     for _ in range(ceil_div(work.depth, spec.tile_k)):

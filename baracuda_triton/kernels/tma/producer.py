@@ -60,7 +60,7 @@ def produce(
 def _fill(
     a: gl.tuple, b: gl.tuple, work: Work, k: gl.tensor, pipeline: Pipeline, stage: gl.tensor, spec: gl.constexpr
 ) -> None:
-    """`a` and `b` are each a descriptor and a origin."""
+    """`a` and `b` are each a descriptor and an origin."""
     landed = pipeline.full.index(stage)
     lhs_bits: gl.constexpr = spec.parts * spec.mma_m * pipeline.lhs.dtype.primitive_bitwidth // spec.b_packing
     rhs_bits: gl.constexpr = spec.rhs_boxes * spec.rhs_box * pipeline.rhs.dtype.primitive_bitwidth
