@@ -110,11 +110,14 @@ def extent_of(problem: Problem, d: Layout, width: int, depth: int = 0, n_unit: i
 
 
 def in_slices(extent: Extent, loop: MainLoop) -> Extent:
-    """Split-K: the slices take the place of the outer batches."""
-    if loop.config.split == 1:
+    """Split-K: the slices take the place of the outer batches, unless they go to a cluster's blocks."""
+    problem, config = loop.problem, loop.config
+    if config.split == config.cluster_k == 1:
         return extent
-    length = slice_depth(loop.problem, loop.config) // loop.a.read.kind.packing
-    return extent._replace(outer=Integer(slice_count(loop.problem, loop.config)), k_slice=size_argument(length, 32))
+    length = slice_depth(problem, config) // loop.a.read.kind.packing
+    return extent._replace(
+        outer=Integer(problem.outer * slice_count(problem, config)), k_slice=size_argument(length, 32)
+    )
 
 
 def pdl_argument(loop: MainLoop, blocks: int, of_large_operands: int) -> Pdl | None:

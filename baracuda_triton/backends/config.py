@@ -1,7 +1,7 @@
 """A way to run a problem: which backend, and how the work is cut."""
 
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..problem import SIZE_LIMIT, Grouping, Problem, ceil_div, round_up
 from ..types import ElementKind, MathPrecision
@@ -21,6 +21,14 @@ class Config(NamedTuple):
     pingpong: bool = False  # two warp groups take turns on whole tiles, hiding each other's epilogue
     split: int = 1  # slices of K, summed in order by a second kernel
     pack: bool = False  # first copy any operand that the main loop cannot read at full speed
+    # The blocks of a cluster. Along M they share B, and along N they share A. Along K they add up their slices.
+    cluster_m: int = 1
+    cluster_n: int = 1
+    cluster_k: int = 1
+
+    @property
+    def cluster_size(self) -> int:
+        return self.cluster_m * self.cluster_n * self.cluster_k
 
     @property
     def mma_shape(self) -> tuple[int, int]:
@@ -30,14 +38,19 @@ class Config(NamedTuple):
     def __str__(self) -> str:
         words = [f"{self.kernel} {self.tile_m}x{self.tile_n}x{self.tile_k}, {self.warps} warps, {self.stages} stages"]
         words += [flag for flag in _FLAGS if getattr(self, flag)]
+        words += [f"cluster {self.cluster_m}x{self.cluster_n}x{self.cluster_k}"] * (self.cluster_size > 1)
         return ", ".join(words + [f"split {self.split}"] * (self.split > 1))
 
     @classmethod
     def parse(cls, text: str) -> "Config":
         """The inverse of `str`."""
-        tile_m, tile_n, tile_k, warps, stages, *split = map(int, re.findall(r"\d+", text))
-        flags = {flag: flag in text for flag in _FLAGS}
-        return cls(text.partition(" ")[0], tile_m, tile_n, tile_k, warps, stages, split=max(split, default=1), **flags)
+        fields: dict[str, Any] = {flag: flag in text for flag in _FLAGS}
+        if split := re.search(r"split (\d+)", text):
+            fields["split"] = int(split[1])
+        if cluster := re.search(r"cluster ?(\d+)x(\d+)x(\d+)", text):
+            fields |= zip(("cluster_m", "cluster_n", "cluster_k"), map(int, cluster.groups()), strict=True)
+        tile_m, tile_n, tile_k, warps, stages = map(int, re.findall(r"\d+", text)[:5])
+        return cls(text.partition(" ")[0], tile_m, tile_n, tile_k, warps, stages, **fields)
 
 
 def parse_tiles(kernel: str, tiles: str, bits: int, deepest: int = 4096) -> list[Config]:
@@ -73,7 +86,8 @@ def step_depth(problem: Problem, config: Config) -> int:
 
 
 def slice_depth(problem: Problem, config: Config) -> int:
-    return round_up(ceil_div(problem.k, config.split), max(step_depth(problem, config), 32 * problem.a_kind.packing))
+    unit = max(step_depth(problem, config), 32 * problem.a_kind.packing)
+    return round_up(ceil_div(problem.k, config.split * config.cluster_k), unit)
 
 
 def slice_count(problem: Problem, config: Config) -> int:
@@ -82,8 +96,9 @@ def slice_count(problem: Problem, config: Config) -> int:
 
 
 def tile_count(problem: Problem, config: Config) -> int:
-    """Exact for equal batches. Where the device divides the groups, each may add one partial row of tiles."""
-    down, across = ceil_div(problem.m, config.tile_m), ceil_div(problem.n, config.tile_n)
+    """A block's tiles, of all blocks. Where the device divides the groups, each may add one partial row of them."""
+    down = ceil_div(problem.m, config.cluster_m * config.tile_m)
+    across = ceil_div(problem.n, config.cluster_n * config.tile_n) * config.cluster_size
     if problem.grouping in (Grouping.ROWS, Grouping.POINTER_ARRAY):
         return (down + problem.batch) * across
     if problem.grouping is Grouping.COLUMNS:

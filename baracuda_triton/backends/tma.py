@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from ..kernels.parameters import PointerArrays
+from ..kernels.parameters import MOST_STAGES, PointerArrays
 from ..problem import SIZE_LIMIT, Grouping, Problem
 from ..problem.operands import VECTORS
 from ..runtime.launch import Address, Descriptor, Launch, Place
@@ -107,8 +107,14 @@ def obstacle(loop: MainLoop) -> str | None:
         return "it needs Hopper, and is not for f64 or 1-bit operands"
     if problem.weight_only and not (config.swap and config.tile_k == step_depth(problem, config) >= 32):
         return "weights must be the MMA's M side, with at least 32 values and at most one scale in a step"
-    if config.warps not in ((8,) if config.pingpong else (4, 8)) or config.stages < 2:
-        return "it has one or two groups of four warps (two in ping-pong), and two stages or more"
+    if config.warps not in ((8,) if config.pingpong else (4, 8)) or not 2 <= config.stages <= MOST_STAGES:
+        return f"it has one or two groups of four warps (two in ping-pong), and 2 to {MOST_STAGES} stages"
+    if config.cluster_size > 8 or not are_powers_of_two(config.cluster_m, config.cluster_n):
+        return "a cluster has at most 8 blocks, and a power of two along M and along N"
+    if config.cluster_size > 1 and (problem.grouping is not Grouping.NONE or problem.a_kind is ElementKind.F32_STRICT):
+        return "clusters are for plain and batched products on tensor cores"
+    if config.cluster_k > 1 and (config.pingpong or config.split > 1):
+        return "a cluster that splits K takes neither ping-pong nor a further split"
     spec = geometry(loop)
     mma_m, mma_n = spec.mma_m, spec.mma_n
     if problem.arithmetic.math is MathPrecision.F32:
@@ -143,13 +149,20 @@ def stage_bytes(loop: MainLoop) -> int:
 
 
 def _stage_bytes(loop: MainLoop, spec: TmaSpec) -> int:
-    return loop.step_bytes(*((spec.padded_n, spec.tile_n) if spec.swap else (spec.tile_m, spec.padded_n)))
+    return loop.step_bytes(*((0, spec.tile_n) if spec.swap else (spec.tile_m, 0))) + spec.rhs_pitch
 
 
 def shared_memory(loop: MainLoop, spec: TmaSpec | None = None) -> int:
     spec = spec or geometry(loop)
     staging = 2 * spec.consumers * spec.mma_m * spec.subtile * stored_size(loop)
-    return spec.stages * _stage_bytes(loop, spec) + staging + BOOKKEEPING_BYTES
+    padding = -spec.stages * spec.rhs_pitch % (spec.padded_n * spec.tile_k * spec.rhs_size)
+    return (
+        spec.stages * _stage_bytes(loop, spec)
+        + padding
+        + staging
+        + spec.consumers * spec.inbox_bytes
+        + BOOKKEEPING_BYTES
+    )
 
 
 def scratch_bytes(problem: Problem) -> int:
@@ -171,7 +184,7 @@ def traits(loop: MainLoop) -> Traits:
     surplus = -spec.mma_n % 64 if not spec.rhs_k_major and spec.mma_n > 32 else 0  # that whole boxes fetch
     transposes = spec.via_registers and not loop.problem.weight_only
     misfit = surplus / (spec.tile_m + spec.tile_n) + _THROUGH_REGISTERS * transposes
-    return Traits(_stage_bytes(loop, spec), resident, blocks, store_slowdown, misfit)
+    return Traits(loop.step_bytes(spec.tile_m, spec.tile_n), resident, blocks, store_slowdown, misfit)
 
 
 def launch(loop: MainLoop, results: Results, promote: bool) -> Launch:
@@ -189,12 +202,14 @@ def launch(loop: MainLoop, results: Results, promote: bool) -> Launch:
         ieee=a.kind is ElementKind.F32_STRICT,
         b_coding=b_matrix.coding if problem.weight_only else 0,
         b_packing=b.kind.packing,
-        early_vectors=together and results.final and _holds_vectors(problem, spec),
+        early_vectors=together and results.final and config.cluster_k == 1 and _holds_vectors(problem, spec),
         loads_together=together,
     )
     in_array = problem.grouping is Grouping.POINTER_ARRAY
-    blocks = _blocks_per_sm(loop, spec) * problem.device.sm_count
-    if not in_array:  # whose sizes are only hints
+    blocks = _blocks_per_sm(loop, spec) * problem.device.sms_for(config.cluster_size)
+    if config.cluster_k > 1:  # it has one inbox, so takes one tile
+        blocks = tile_count(problem, config)
+    elif not in_array:  # whose sizes are only hints
         blocks = minimum(blocks, tile_count(problem, config))
     arguments = (
         _source(problem, a, spec.a_block),
@@ -215,7 +230,9 @@ def launch(loop: MainLoop, results: Results, promote: bool) -> Launch:
         warps=4,
         streaming_stores=results.final and problem.d_bytes > _STREAMED_RESULTS,
         instruction=None if a.kind.dtype.is_floating_point else INSTRUCTIONS.get(a.kind, "s8"),
-        width=spec.mma_n if spec.mma_n < spec.padded_n else None,
+        width=spec.mma_n if spec.narrowed else None,
+        reserved_shared=spec.reserved_bytes,
+        cluster=config.cluster_size,
         scratch_bytes=_SCRATCH_PER_BLOCK * in_array,
         max_registers=_REGISTERS[spec.consumers],
     )

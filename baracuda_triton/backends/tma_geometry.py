@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..kernels.parameters import RAGGED_ROWS, Spec
+from ..kernels.parameters import BARRIER_BYTES, RAGGED_ROWS, Spec
 from ..problem import ALIGNMENT, ceil_div, round_up
 from ..runtime.launch import Descriptor, Place
 from ..types import ActivationKind, ElementKind
@@ -19,6 +19,7 @@ class TmaSpec(Spec):
     consumers: int = 0  # warp groups that multiply
     a_k_major: bool = True
     b_k_major: bool = True
+    rhs_size: int = 0  # bytes in an element of the N-side operand
     subtile: int = 0  # how much of the MMA's N is staged for one store
     loop_subtiles: bool = False  # unrolled, the activation would overflow the instruction cache
     via_registers: bool = False  # the M-side operand is widened or transposed on its way to `wgmma`
@@ -50,6 +51,14 @@ class TmaSpec(Spec):
         return 1 << (self.mma_n - 1).bit_length()
 
     @property
+    def narrowed(self) -> bool:
+        return self.mma_n < self.padded_n
+
+    @property
+    def multicasts(self) -> bool:
+        return self.cluster_m * self.cluster_n > 1
+
+    @property
     def subtiles(self) -> int:
         return self.mma_n // self.halves // self.subtile
 
@@ -70,12 +79,33 @@ class TmaSpec(Spec):
         return ceil_div(self.mma_n, self.rhs_box)
 
     @property
-    def a_stage(self) -> list[int]:
-        return self._block(self.padded_n if self.swap else self.mma_m, self.a_k_major)
+    def lhs_stage(self) -> list[int]:
+        return self.b_block if self.swap else self.a_block
 
     @property
-    def b_stage(self) -> list[int]:
-        return self._block(self.mma_m if self.swap else self.padded_n, self.b_k_major, self.b_packing)
+    def rhs_stage(self) -> list[int]:
+        return self._block(self.padded_n, self.rhs_k_major)
+
+    @property
+    def rhs_pitch(self) -> int:
+        """Bytes from one stage to the next. Their padding overlaps, unless it lies between two swizzled columns."""
+        line = self.tile_k * self.rhs_size
+        return line * (self.padded_n if self.rhs_k_major and line > 128 else self.rhs_boxes * self.rhs_box)
+
+    @property
+    def rhs_buffers(self) -> int:
+        return ceil_div(self.stages * self.rhs_pitch, self.padded_n * self.tile_k * self.rhs_size)
+
+    @property
+    def inbox_bytes(self) -> int:
+        """For the slices of a cluster's K that one consumer adds up."""
+        return (
+            4 * self.mma_m * self.subtile * self.halves * round_up(self.subtiles, self.cluster_k) * (self.cluster_k > 1)
+        )
+
+    @property
+    def reserved_bytes(self) -> int:
+        return BARRIER_BYTES.value + self.consumers * self.inbox_bytes
 
     @property
     def a_block(self) -> list[int]:
@@ -101,10 +131,16 @@ def geometry(loop: MainLoop) -> TmaSpec:
     # The largest tiles need the shared memory for their stages.
     nbytes = 128 if mma_m * mma_n <= 128 * 128 * (1 if config.pingpong else config.warps // 4) else 64
     width = mma_n // 2 if gated else mma_n
+    if config.cluster_k > 1:  # a subtile for each block, if it has whole vectors of D and of the accumulator
+        share = 1 << max(width // config.cluster_k, 8).bit_length() - 1
+        nbytes = min(nbytes, max(share * stored_size(loop), ALIGNMENT))
     return TmaSpec(
         config.tile_m,
         config.tile_n,
         gated=gated,
+        cluster_m=config.cluster_m,
+        cluster_n=config.cluster_n,
+        cluster_k=config.cluster_k,
         tile_k=config.tile_k,
         stages=config.stages,
         swap=config.swap,
@@ -112,6 +148,7 @@ def geometry(loop: MainLoop) -> TmaSpec:
         consumers=config.warps // 4,
         a_k_major=loop.a.read.k_major,
         b_k_major=b.k_major,
+        rhs_size=(loop.a if config.swap else loop.b).read.kind.dtype.itemsize,
         subtile=min(width & -width, nbytes // stored_size(loop), 64 if looped else 128),
         loop_subtiles=looped,
         via_registers=problem.weight_only or (b.kind is ElementKind.F32 and not b.k_major),

@@ -12,6 +12,8 @@ import triton.language as tl
 E4M3, E5M2, S4, U4 = (tl.constexpr(code) for code in range(1, 5))
 FROM_ARRAY = tl.constexpr(-1)  # in place of a stride
 RAGGED_ROWS = tl.constexpr(2**30)  # see `tma.descriptors`
+MOST_STAGES = 31  # of the TMA kernel
+BARRIER_BYTES = tl.constexpr(8 * (2 * MOST_STAGES + 2))
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,14 @@ class Spec:
     overlap_edges: bool = False  # some results are written twice, alike; not where C might be D
     accumulator: str = "fp32"
     epilogue_type: str = "fp32"  # what its operands are converted to
+    # The blocks of a cluster take neighbouring tiles, or slices of one tile's K.
+    cluster_m: int = 1
+    cluster_n: int = 1
+    cluster_k: int = 1
+
+    @property
+    def cluster_size(self) -> int:
+        return self.cluster_m * self.cluster_n * self.cluster_k
 
     @property
     def halves(self) -> int:
@@ -123,10 +133,8 @@ class PointerArrays(NamedTuple):
 
 
 class Pipeline(NamedTuple):
-    """The TMA kernel's shared memory: a ring of stages, and the barriers that pass them round."""
+    """The TMA kernel's ring of stages, in shared memory."""
 
     lhs: Any  # the MMA's M-side operand, for each stage and part
     rhs: Any  # its N-side operand, for each stage
-    full: Any  # a stage has landed
-    empty: Any  # a stage has been multiplied
-    turn: Any  # ping-pong: a consumer may start its tile
+    stand_in: Any  # for the barrier of a load

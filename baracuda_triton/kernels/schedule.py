@@ -36,7 +36,7 @@ def first_cursor() -> tl.tuple:
 
 @triton.jit
 def locate(tile: tl.tensor, cursor: tl.tuple, extent: Extent, lanes: tl.tensor, spec: tl.constexpr) -> tl.tuple:
-    """The work of a tile, and the cursor for any later tile."""
+    """This block's work in a cluster's tile, and the cursor for any later tile."""
     outer = 0
     live = True
     if spec.grouping == "none" or spec.grouping == "depth":
@@ -50,10 +50,15 @@ def locate(tile: tl.tensor, cursor: tl.tuple, extent: Extent, lanes: tl.tensor, 
         live = batch < extent.batch
         depth *= live.to(tl.int32)
         batch = tl.minimum(batch, extent.batch - 1)
+    block_m, block_n, block_k = place_in_cluster(spec)
     if extent.k_slice is not None:
-        k = outer * extent.k_slice
-        depth = tl.minimum(extent.k_slice, depth - k)
+        k = (block_k if spec.cluster_k > 1 else outer) * extent.k_slice
+        depth = tl.maximum(tl.minimum(extent.k_slice, depth - k), 0)
     down, across = _place(index, rows, cols, spec)
+    down, across = (
+        (down * spec.cluster_m + block_m) * spec.tile_m,
+        (across * spec.cluster_n + block_n) * spec.tile_width,
+    )
     if spec.overlap_edges:
         # The last tile moves back over its neighbour: lines outside the tensor cost more than lines inside.
         down = tl.minimum(down, ceil_div(tl.maximum(rows - spec.tile_m, 0), 16) * 16)
@@ -62,19 +67,26 @@ def locate(tile: tl.tensor, cursor: tl.tuple, extent: Extent, lanes: tl.tensor, 
 
 
 @triton.jit
+def place_in_cluster(spec: tl.constexpr) -> tl.tuple:
+    """This block's index along M, N and K."""
+    rank = tl.program_id(0) % spec.cluster_size
+    return rank % spec.cluster_m, rank // spec.cluster_m % spec.cluster_n, rank // (spec.cluster_m * spec.cluster_n)
+
+
+@triton.jit
 def _tiles_in(rows: tl.tensor, cols: tl.tensor, spec: tl.constexpr) -> tl.tensor:
-    return ceil_div(rows, spec.tile_m) * ceil_div(cols, spec.tile_width)
+    return ceil_div(rows, spec.cluster_m * spec.tile_m) * ceil_div(cols, spec.cluster_n * spec.tile_width)
 
 
 @triton.jit
 def _place(index: tl.tensor, rows: tl.tensor, cols: tl.tensor, spec: tl.constexpr) -> tl.tuple:
-    """The corner of a matrix's `index`th tile. Tiles run down a raster group of rows, then across it."""
-    tiles_down = ceil_div(rows, spec.tile_m)
-    height = tl.minimum(tiles_down, RASTER_ROWS // spec.tile_m)
-    per_group = height * ceil_div(cols, spec.tile_width)
+    """The row and column of a matrix's `index`th tile. Tiles run down a raster group of rows, then across it."""
+    tiles_down = ceil_div(rows, spec.cluster_m * spec.tile_m)
+    height = tl.minimum(tiles_down, RASTER_ROWS // (spec.cluster_m * spec.tile_m))
+    per_group = height * ceil_div(cols, spec.cluster_n * spec.tile_width)
     groups_done, index = _divide(index, per_group)
     across, down = _divide(index, tl.minimum(tiles_down - groups_done * height, height))
-    return (groups_done * height + down) * spec.tile_m, across * spec.tile_width
+    return groups_done * height + down, across
 
 
 @triton.jit

@@ -156,7 +156,8 @@ def _preferred(problem: Problem, preference: PlanPreference, config: Config) -> 
         return False
     # Whether an operand could be packed would depend on the batch; so does the order of a GEMV tile's sum.
     cannot_pack = limit is not None or problem.grouping is Grouping.POINTER_ARRAY
-    varies = config.split > 1 or config.mma_shape[1] == 1 or (cannot_pack and (config.pack or backend.PACKS_AS_NEEDED))
+    varies = config.split * config.cluster_k > 1 or config.mma_shape[1] == 1
+    varies |= cannot_pack and (config.pack or backend.PACKS_AS_NEEDED)
     return not (varies and preference.batch_invariant)
 
 

@@ -51,7 +51,7 @@ class Plan:
     @property
     def variant(self) -> Hashable:
         """Its configs, with any number of slices counted as one."""
-        return self.config[:-2], self.config.split > 1, self.config.pack, self.minor
+        return self.config._replace(split=min(self.config.split, 2)), self.minor
 
     @property
     def lowering(self) -> Traced:

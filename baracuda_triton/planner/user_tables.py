@@ -16,7 +16,7 @@ from ..backends import BACKENDS, Config
 from ..errors import InvalidProblemError
 from ..problem import Device, Grouping, Layout, Problem
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # format 1 has no clusters, and reads as it is
 FOLDER_VARIABLE = "BARACUDA_TRITON_TABLES"
 MOST_BYTES = 64 << 20
 
@@ -199,6 +199,7 @@ def save_entry(path: Path, device: Device, key: str, entry: Entry | None) -> Tab
         elif entries.pop(key, None) is None:
             return table
         heading = {"format": FORMAT_VERSION, "gpu": device.name, "kernels": str(device.arch)} | table.document
+        heading["format"] = FORMAT_VERSION
         with draft.open("w", encoding="utf-8") as file:
             file.write(_one_entry_a_line(heading, entries))
             file.flush()

@@ -37,6 +37,10 @@ class Device(NamedTuple):
     def has_fp8(self) -> bool:
         return self.target >= 89
 
+    def sms_for(self, cluster: Any) -> Any:
+        """The SMs that clusters of a size, or an array of sizes, are sure to fill: each must lie within one GPC."""
+        return (self.sm_count - (cluster > 2) * (self.sm_count // 11)) // cluster * cluster
+
     @property
     def backend(self) -> BackendKind:
         return BackendKind.INTERPRETER if self.ordinal is None else BackendKind.TRITON

@@ -11,8 +11,8 @@ from triton.compiler import ASTSource, make_backend
 from triton.experimental.gluon._runtime import GluonASTSource
 
 from ..errors import NotSupportedError
-from ..kernels.tma.pipeline import shared_layout
-from ..problem import ALIGNMENT
+from ..kernels.tma.layouts import shared_layout
+from ..problem import ALIGNMENT, round_up
 from ..versions import mismatch, require
 from .launch import (
     RUNTIME_ARGUMENTS,
@@ -75,9 +75,8 @@ def compile_kernel(kernel: Kernel, key: str) -> Compiled:
         cubin = backend.make_cubin(ptx, {}, backend.parse_options(options), kernel.gpu)
     _check_needs(kernel, metadata)
     boxes = [Box(box["block_size"], box["swizzle"]) for box in getattr(metadata, "tensordesc_meta", None) or ()]
-    return Compiled(
-        Binary(metadata.name, cubin, 32 * metadata.num_warps, metadata.shared, _parameter_sizes(ptx), boxes), ptx
-    )
+    shared = round_up(metadata.shared, ALIGNMENT) + kernel.reserved_shared
+    return Compiled(Binary(metadata.name, cubin, 32 * metadata.num_warps, shared, _parameter_sizes(ptx), boxes), ptx)
 
 
 def _check_needs(kernel: Kernel, metadata: Any) -> None:

@@ -114,6 +114,8 @@ class Kernel:
     width: int | None = None  # the columns that `wgmma` is narrowed to
     max_registers: int | None = None
     scratch_bytes: int = 0  # at the workspace's start, for each block's own descriptors
+    reserved_shared: int = 0  # bytes after Triton's shared memory: see `kernels.tma.primitives`
+    cluster: int = 1  # blocks
     streaming_stores: bool = False  # what TMA stores is the first to leave L2
 
     @functools.cached_property

@@ -1,6 +1,7 @@
-"""Tensor-core instructions that Triton does not emit: u8, 4-bit and 1-bit products, and `wgmma` of any width.
+"""Instructions that Triton does not emit, made by editing its PTX.
 
-Each takes the same bytes in the same registers as one that it does emit, which is replaced in the PTX.
+u8, 4-bit and 1-bit products, and `wgmma` of any width, take the same bytes in the same registers as one that it does
+emit. TMA's loads take further operands from registers that `kernels.tma.primitives` sets.
 """
 
 import functools
@@ -12,6 +13,19 @@ from .launch import Instruction, Kernel
 Replacement = str | Callable[[re.Match[str]], str]
 
 _EVICT_FIRST = "0x12F0000000000000"
+_PRODUCTS = r"mma\.sync|wgmma\.mma_async|dp4a"
+_WGMMA = r"(wgmma\S*m64n)\d+(\S*)\s*\{([^}]*)\},\s*(\{[^}]*\}|%\w+),\s*(%\w+)([^;]*);"
+_LOAD = r"@(%\w+) (cp\.async\.bulk\.tensor\.\dd\.shared)::\w+(\S*) \[(%\w+)\], (\[[^]]*\]), \[%\w+\];"
+_ROUTED_LOAD = (
+    r"{ .reg .b32 target; add.s32 target, \4, skew; @multicast bra.uni many; "
+    r"@\1 \2::cluster\3 [target], \5, [landed]; bra.uni done; "
+    r"many: @\1 \2::cluster\3.multicast::cluster [target], \5, [landed], receivers; done: }"
+)
+_PREFETCH = "{{ .reg .b64 map; mov.b64 map, {}; cvta.param.u64 map, map; @p prefetch.tensormap [map]; }}"
+_JOIN = (
+    "{{ .reg .pred p; .reg .b32 x; mov.b32 x, %tid.x; shr.u32 x, x, 5; shfl.sync.idx.b32 x, x, 0, 31, -1; "
+    "setp.ge.u32 p, x, {warps}; @p barrier.cluster.arrive.relaxed.aligned; }}"
+)
 _FP8 = ".f32.e4m3.e4m3"
 _S8 = "mma.sync.aligned.m16n8k32.row.col.satfinite.s32.s8.s8.s32"
 _BITS = "mma.sync.aligned.m16n8k256.row.col.s32.b1.b1.s32"
@@ -39,17 +53,30 @@ def rewrite(ptx: str, kernel: Kernel) -> str:
     if kernel.instruction:
         ptx = _replace_all(ptx, *_integer_rule(ptx, kernel.instruction, kernel.gpu))
     if kernel.width:
-        ptx = _replace_all(ptx, r"(wgmma\S*m64n)\d+(\S*)\s*\{([^}]*)\}", functools.partial(_narrowed, kernel.width))
+        ptx = _replace_all(ptx, _WGMMA, functools.partial(_narrowed, kernel.width))
+    if kernel.reserved_shared:
+        ptx = _with_routed_loads(ptx, kernel)
     if kernel.streaming_stores:
         ptx = re.sub(r"(cp\.async\.bulk\.tensor\S*\.bulk_group)([^;]*);", rf"\1.L2::cache_hint\2, {_EVICT_FIRST};", ptx)
     return ptx
 
 
-def _replace_all(ptx: str, pattern: str, replacement: Replacement) -> str:
+def _replace_all(ptx: str, pattern: str, replacement: Replacement, every: str = _PRODUCTS) -> str:
     rewritten, replaced = re.subn(pattern, replacement, ptx)
-    if not 0 < replaced == len(re.findall(r"mma\.sync|wgmma\.mma_async|dp4a", ptx)):
+    if not 0 < replaced == len(re.findall(every, ptx)):
         raise RuntimeError("Triton did not emit the instruction that this product is made from")
     return rewritten
+
+
+def _with_routed_loads(ptx: str, kernel: Kernel) -> str:
+    directive, opening = "", ".reg .b32 landed, skew; .reg .b16 receivers; .reg .pred multicast;"
+    if kernel.cluster > 1:  # every warp must join, and those of the other roles run none of the kernel's code so early
+        directive = f".explicitcluster\n.reqnctapercluster {kernel.cluster}\n"
+        opening += _JOIN.format(warps=kernel.warps)
+    ptx = _replace_all(ptx, r"(?s)(\.entry .*?\n)\{\n", rf"\1{directive}{{\n{opening}\n", r"\.entry ")
+    prefetches = (_PREFETCH.format(name) for name in re.findall(r"\.param \.align 64 \.b8 (\w+)\[128\]", ptx))
+    ptx = ptx.replace("//! prefetch descriptors", "".join(prefetches)).replace("//!", "")
+    return _replace_all(ptx, _LOAD, _ROUTED_LOAD, r"bulk\.tensor\.\dd\.shared")
 
 
 def _integer_rule(ptx: str, instruction: Instruction, gpu: int) -> tuple[str, Replacement]:
@@ -64,8 +91,11 @@ def _integer_rule(ptx: str, instruction: Instruction, gpu: int) -> tuple[str, Re
 
 def _narrowed(width: int, statement: re.Match[str]) -> str:
     """A thread holds half as many accumulators as the instruction has columns, in their order."""
-    kept = ",".join(statement[3].split(",")[: width // 2])
-    return f"{statement[1]}{width}{statement[2]} {{{kept}}}"
+    name, types, accumulators, lhs, rhs, rest = statement.groups()
+    kept = ",".join(accumulators.split(",")[: width // 2])
+    skewed = f".reg .b32 low, high, units; .reg .b64 tile; mov.b64 {{low, high}}, {rhs}; shr.u32 units, skew, 4; "
+    skewed += "add.s32 low, low, units; mov.b64 tile, {low, high};"
+    return f"{{ {skewed} {name}{width}{types} {{{kept}}}, {lhs}, tile{rest}; }}"
 
 
 def _in_two(product: str, recipes: list[tuple[str, str]], statement: re.Match[str]) -> str:

@@ -1,9 +1,10 @@
 """A model of Hopper's TMA, barriers and `wgmma`, on which the Gluon kernel runs in the interpreter.
 
-Each role is a thread. Products and stores take effect as late as the hardware may make them, so that reusing a
-buffer too early gives a wrong result. Layouts are ignored: the compiler checks those.
+Each role of each block of a cluster is a thread. Products and stores take effect as late as the hardware may make
+them, so that reusing a buffer too early gives a wrong result. Layouts are ignored: the compiler checks those.
 """
 
+import functools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -12,16 +13,16 @@ import numpy as np
 import torch
 import triton.language as tl
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 
 from baracuda_triton.kernels import pdl
-from baracuda_triton.kernels.tma import kernel, main_loop, producer
+from baracuda_triton.kernels.tma import main_loop, primitives
 from baracuda_triton.kernels.tma import store as store_module
 from baracuda_triton.runtime import compiler
 from baracuda_triton.runtime import interpreter as our_interpreter
-from baracuda_triton.runtime.launch import Descriptor
+from baracuda_triton.runtime.launch import Descriptor, map_leaves
 
 changed = threading.Condition()
 role = threading.local()
@@ -36,20 +37,26 @@ def tensor(data, dtype):
 
 
 class Shared:
-    def __init__(self, data, dtype):
-        self.data, self.dtype, self.shape = data, dtype, data.shape
+    """A view of the same place in every block of the cluster."""
+
+    def __init__(self, copies, dtype):
+        self.copies, self.dtype, self.shape = copies, dtype, copies.shape[1:]
+
+    @property
+    def data(self):
+        return self.copies[role.rank]
 
     def index(self, index):
-        return Shared(self.data[integer(index)], self.dtype)
+        return Shared(self.copies[:, integer(index)], self.dtype)
 
     def slice(self, start, length, dim):
-        return Shared(self.data[(slice(None),) * dim + (slice(start, start + length),)], self.dtype)
+        return Shared(self.copies[(slice(None),) * (1 + dim) + (slice(start, start + length),)], self.dtype)
 
     def reshape(self, shape):
-        return Shared(self.data.reshape(shape), self.dtype)
+        return Shared(self.copies.reshape(-1, *shape), self.dtype)
 
     def permute(self, order):
-        return Shared(self.data.transpose(order), self.dtype)
+        return Shared(self.copies.transpose(0, *(1 + dim for dim in order)), self.dtype)
 
     def store(self, values):
         assert values.dtype == self.dtype
@@ -59,29 +66,70 @@ class Shared:
         return tensor(self.data.copy(), self.dtype)
 
 
+class Cluster:
+    def __init__(self, first, kernel):
+        self.first, self.size, self.reserved = first, kernel.cluster, kernel.reserved_shared
+        self.memory, self.barriers, self.inboxes, self.joined, self.ended = {}, {}, {}, set(), set()
+
+    def buffer(self, key, shape, dtype):
+        fresh = Shared(np.full([self.size, *map(integer, shape)], 0x7F, interpreter._get_np_dtype(dtype)), dtype)
+        return self.memory.setdefault(key, fresh)
+
+
 def allocate(dtype, shape, layout):
-    storage = object if dtype == gl.int64 else interpreter._get_np_dtype(dtype)
-    return Shared(np.full([integer(size) for size in shape], 0x7F, storage), dtype)
+    role.allocations += 1
+    return role.cluster.buffer(role.allocations, shape, dtype)
+
+
+def skewed(ring, nbytes):
+    """That the stages' padding overlaps is not modelled."""
+    assert integer(nbytes) < ring.data.nbytes
+    return role.cluster.buffer(("skewed", integer(nbytes)), ring.shape[1:], ring.dtype)
 
 
 def init(barrier, count):
-    barrier.data[0] = SimpleNamespace(count=count, pending=count, nbytes=0, phase=0)
+    state = SimpleNamespace(count=integer(count), pending=integer(count), nbytes=0, phase=0)
+    role.cluster.barriers[role.rank, integer(barrier)] = state
 
 
-def signal(barrier, arrivals=0, nbytes=0):
+def signal(rank, barrier, arrivals=0, nbytes=0):
     with changed:
-        state = barrier.data[0]
+        assert rank not in role.cluster.ended
+        state = role.cluster.barriers[rank, integer(barrier)]
         state.pending -= arrivals
         state.nbytes += nbytes
-        assert state.pending >= 0 and state.nbytes >= 0
+        assert state.pending >= 0
         if state.pending == state.nbytes == 0:
             state.pending, state.phase = state.count, state.phase ^ 1
             changed.notify_all()
 
 
-def wait(barrier, phase):
+def wait_until(condition):
     with changed:
-        assert changed.wait_for(lambda: barrier.data[0].phase != integer(phase), timeout=30), "deadlock"
+        assert changed.wait_for(condition, timeout=30), "deadlock"
+
+
+def wait(barrier, phase):
+    state, phase = role.cluster.barriers[role.rank, integer(barrier)], integer(phase)
+    wait_until(lambda: state.phase != phase)
+
+
+def publish(to_cluster):
+    with changed:
+        role.cluster.joined.add(role.rank)
+        changed.notify_all()
+
+
+def route(barrier, blocks, first):
+    receivers = [rank for rank in range(8) if blocks << integer(first) >> rank & 1]
+    role.route = barrier, receivers if blocks > 1 else [role.rank]
+
+
+def send(values, block, address, barrier):
+    nbytes = values.handle.data.nbytes
+    assert -role.cluster.reserved <= integer(address) <= integer(barrier) - nbytes
+    role.cluster.inboxes[integer(block), integer(address)] = values
+    signal(integer(block), barrier, nbytes=-nbytes)
 
 
 class TensorMap:
@@ -104,12 +152,14 @@ class TensorMap:
         return (self.address + sum(map(np.multiply, at, self.steps))).astype(np.uint64), inside
 
 
-def load(descriptor, corner, barrier, tile):
+def load(descriptor, corner, tile, stand_in):
     data = interpreter._interpreter.load(*descriptor.box(corner, tile), np.zeros_like(tile.data), tile.data.dtype)
     if descriptor.round_tf32:
         data = np.where(np.isnan(data), data, (data.view(np.int32) + 0x1000).view(np.float32))
-    tile.data[...] = data
-    signal(barrier, nbytes=-tile.data.nbytes)
+    barrier, receivers = role.route
+    for rank in receivers:
+        tile.copies[rank] = data
+        signal(rank, barrier, nbytes=-data.nbytes)
 
 
 def store(descriptor, corner, tile):
@@ -120,7 +170,7 @@ def store(descriptor, corner, tile):
 def multiply(a, b, sums, use_acc=True, is_async=True):
     start = sums.handle.data if use_acc else np.zeros_like(sums.handle.data)
     result = tensor(np.empty_like(start), sums.dtype)
-    a = Shared(a.handle.data, a.dtype) if isinstance(a, tl.tensor) else a
+    a = SimpleNamespace(data=a.handle.data, dtype=a.dtype) if isinstance(a, tl.tensor) else a
 
     def finish():
         integers = interpreter.interpreter_builder.create_dot.args
@@ -142,16 +192,45 @@ def drain(queue, left):
         queue.pop(0)()
 
 
+def in_threads(calls):
+    with ThreadPoolExecutor(len(calls)) as pool:
+        for future in [pool.submit(*call) for call in calls]:
+            future.result()
+
+
 def specialize(roles, worker_num_warps, worker_num_regs):
-    def play(function, arguments):
-        role.stores, role.products = [], []
+    def play(block, warps, function, arguments):
+        vars(role).update(block, warps=warps, stores=[], products=[])
         with np.errstate(all="ignore"):
             function(*arguments)
         assert not role.stores and not role.products
 
-    with ThreadPoolExecutor(len(roles)) as pool:
-        for future in [pool.submit(play, *entry) for entry in roles]:
-            future.result()
+    in_threads([(play, vars(role), warps, *x) for warps, x in zip([4, *worker_num_warps], roles, strict=True)])
+
+
+def interpret(launch, slots):
+    def run_block(cluster, rank):
+        vars(role).update(cluster=cluster, rank=rank, allocations=0)
+        function(*arguments)
+        cluster.ended.add(rank)
+
+    function = launch.kernel.function.resolve()
+    arguments = map_leaves(functools.partial(our_interpreter._value, slots), launch.kernel.arguments)
+    assert launch.blocks % launch.kernel.cluster == 0
+    with our_interpreter.interpreting(launch.kernel.instruction):
+        interpreter.interpreter_builder.set_grid_dim(launch.blocks, 1, 1)
+        for first in range(0, launch.blocks, launch.kernel.cluster):
+            cluster = Cluster(first, launch.kernel)
+            in_threads([(run_block, cluster, rank) for rank in range(cluster.size)])
+
+
+class EveryWarp:
+    """The model runs the work of a role's warps in one thread."""
+
+    __hash__ = None
+
+    def __eq__(self, other):
+        return True
 
 
 def install(monkeypatch):
@@ -187,11 +266,29 @@ def install(monkeypatch):
             "allocate_shared_memory": allocate,
             "warp_specialize": specialize,
         },
-        mbarrier: {
+        primitives: {
+            "reserved": lambda nbytes: our_interpreter._scalar(-integer(nbytes), np.int32, "i32"),
+            "warp_index": EveryWarp,
+            "prefetch_descriptors": nothing,
             "init": init,
+            "publish_barriers": publish,
+            "wait_for_cluster": lambda: wait_until(lambda: len(role.cluster.joined) == role.cluster.size),
             "wait": wait,
-            "expect": lambda barrier, nbytes: signal(barrier, 1, integer(nbytes)),
-            "arrive": lambda barrier, pred=True: integer(pred) and signal(barrier, 1),
+            "expect": lambda barrier, nbytes: signal(role.rank, barrier, role.warps, role.warps * integer(nbytes)),
+            "arrive": lambda barrier: signal(role.rank, barrier, role.warps),
+            "arrive_at": lambda block, barrier, wanted: integer(wanted) and signal(integer(block), barrier, role.warps),
+            "route_loads": route,
+            "skewed": skewed,
+            "load": load,
+            "send": send,
+            "receive": lambda like, address: role.cluster.inboxes[role.rank, integer(address)],
+            "async_store": store,
+            "sync_warps": nothing,
+        },
+        type(interpreter.interpreter_builder): {
+            "create_get_program_id": lambda builder, axis: TensorHandle(
+                np.array([role.cluster.first + role.rank], np.int32), tl.int32
+            )
         },
         tma: {
             "store_wait": lambda left: drain(role.stores, left),
@@ -200,15 +297,13 @@ def install(monkeypatch):
             ),
         },
         pdl: {"gdc_wait": nothing, "gdc_launch_dependents": nothing},
-        kernel: {"fence_async_shared": nothing, "barrier": nothing},
-        producer: {"async_load": load},
-        store_module: {"async_store": store, "barrier": nothing, "fence_async_shared": nothing},
+        store_module: {"fence_async_shared": nothing},
         main_loop: {
             "warpgroup_mma": multiply,
             "warpgroup_mma_init": lambda sums: sums,
             "warpgroup_mma_wait": lambda left, results: drain(role.products, left) or results[0],
         },
-        our_interpreter: {"_value": value},
+        our_interpreter: {"_value": value, "_interpret": interpret},
     }
     for module, names in replacements.items():
         for name, replacement in names.items():

@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
+from baracuda_triton.backends import Config
 from baracuda_triton.planner import plan_with
 from baracuda_triton.problem.device import KNOWN_GPUS
 from baracuda_triton.verification import Workload
@@ -18,7 +19,8 @@ from .cases import TMA_CASES, build, needs_hopper_kernels
 def test_tma_kernel_is_right_on_a_model_of_hopper(name, monkeypatch):
     hopper_model.install(monkeypatch)
     # With so few SMs, each block goes round the ring for several tiles.
-    problem, config = build(KNOWN_GPUS["sm90"]._replace(sm_count=2), *TMA_CASES[name])
+    sm_count = max(2, Config.parse(TMA_CASES[name][0]).cluster_size)
+    problem, config = build(KNOWN_GPUS["sm90"]._replace(sm_count=sm_count), *TMA_CASES[name])
     Workload(problem).check(plan_with(problem, config))
 
 

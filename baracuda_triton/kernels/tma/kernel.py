@@ -2,17 +2,19 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from ..addressing import shifted
 from ..parameters import Epilogue, Extent, Matrix, Pdl, Pipeline, PointerArrays
 from ..pdl import prefetch, wait_for_previous
 from ..schedule import ceil_div, first_cursor, locate
+from . import primitives
 from .descriptors import array_origin, describe, fits, tensor_origin
+from .layouts import accumulator_layout, shared_layout
 from .main_loop import consume_tile
-from .pipeline import accumulator_layout, barrier, shared_layout, tiles_and_lanes
+from .pipeline import TURN, barrier, own_tiles, set_up_barriers
 from .producer import produce
-from .store import early_vectors, write_part
+from .store import early_vectors, write_part, write_sum_of_slices
 
 
 @gluon.jit
@@ -29,16 +31,12 @@ def tma_gemm(
 ) -> None:
     """`descriptors` has one for each of the epilogue's outputs, or None where TMA cannot store it."""
     prefetch(pdl)
-    a_ring = _buffers(spec.stages * (1 if spec.swap else spec.parts), gl.constexpr(spec.a_stage), a.dtype)
-    b_ring = _buffers(spec.stages * (spec.parts if spec.swap else 1), gl.constexpr(spec.b_stage), b.dtype)
+    set_up_barriers(spec)
+    lhs = _buffers(spec.stages * spec.parts, gl.constexpr(spec.lhs_stage), b.dtype if spec.swap else a.dtype)
+    rhs = _buffers(spec.rhs_buffers, gl.constexpr(spec.rhs_stage), a.dtype if spec.swap else b.dtype)
+    pipeline = Pipeline(lhs, rhs, gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout()))
     stored: gl.constexpr = epilogue.outputs[0].matrix.address.dtype.element_ty
     staging = _buffers(2 * spec.consumers, gl.constexpr(spec.d_block), stored)
-    full = _barriers(spec.stages, 1)
-    empty = _barriers(spec.stages, spec.parts)
-    # Memory that is never used goes to something else, which a barrier set up there would corrupt.
-    turn = _barriers(2, 1) if spec.pingpong else full
-    pipeline = Pipeline(b_ring if spec.swap else a_ring, a_ring if spec.swap else b_ring, full, empty, turn)
-    fence_async_shared()
 
     # The first role runs on the kernel's own four warps, and gets the registers that the others leave.
     if spec.consumers == 1:
@@ -68,14 +66,6 @@ def _buffers(count: gl.constexpr, block: gl.constexpr, dtype: gl.constexpr) -> g
 
 
 @gluon.jit
-def _barriers(count: gl.constexpr, arrivals: gl.constexpr) -> gl.shared_memory_descriptor:
-    barriers = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
-    for index in gl.static_range(count):
-        mbarrier.init(barriers.index(index), count=arrivals)
-    return barriers
-
-
-@gluon.jit
 def consume(
     arrays: PointerArrays,
     scales: Matrix,
@@ -89,12 +79,12 @@ def consume(
 ) -> None:
     """Work on this consumer's part of every tile of the block; in ping-pong, on the whole of every other tile."""
     part: gl.constexpr = 0 if spec.pingpong else consumer
-    tiles, lanes = tiles_and_lanes(extent, 4, spec)
+    first, tiles, stride, lanes = own_tiles(extent, 4, spec)
     cursor = first_cursor()
     position = 0
     count = 0
     stores = 0
-    for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
+    for tile in range(first, tiles, stride):
         work, cursor = locate(tile, cursor, extent, lanes, spec)
         if count == 0:
             wait_for_previous(spec)
@@ -105,7 +95,7 @@ def consume(
             else:
                 if not fits(descriptors[0], epilogue.outputs[0].matrix, work, rows, cols):
                     tma.store_wait(0)  # for the descriptor that is about to be overwritten
-                    barrier()
+                    primitives.sync_warps()
                     block: gl.constexpr = gl.constexpr(spec.d_block)
                     descriptors = (
                         describe(descriptors[0], arrays.base, epilogue.outputs[0].matrix, work, rows, cols, block),
@@ -116,9 +106,12 @@ def consume(
             vectors = early_vectors(zeros, epilogue, share, spec) if spec.early_vectors else None
             if spec.pingpong:
                 # Barriers count phases modulo 2, so nobody may wait for a stage a whole round early.
-                mbarrier.wait(pipeline.turn.index(consumer), (count // 2 & 1) ^ (1 - consumer))
+                primitives.wait(barrier(TURN, consumer), (count // 2 & 1) ^ (1 - consumer))
             acc = consume_tile(zeros, pipeline, scales, share, position, consumer, spec)
-            stores = write_part(acc, vectors, epilogue, descriptors, origin, share, staging, stores, consumer, spec)
+            if spec.cluster_k > 1:
+                write_sum_of_slices(acc, epilogue, descriptors, origin, share, staging, consumer, spec)
+            else:
+                stores = write_part(acc, vectors, epilogue, descriptors, origin, share, staging, stores, consumer, spec)
         position += ceil_div(work.depth, spec.tile_k)
         count += 1
     tma.store_wait(0)

@@ -2,18 +2,15 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    mbarrier,
-    warpgroup_mma,
-    warpgroup_mma_init,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_init, warpgroup_mma_wait
 
 from ..addressing import pointers, select_matrix
 from ..conversions import unpack_nibbles, widen
 from ..parameters import Matrix, Pipeline, Work
 from ..schedule import ceil_div
-from .pipeline import accumulator_layout, advance, operand_layout, place_of
+from . import primitives
+from .layouts import accumulator_layout, operand_layout
+from .pipeline import FULL, TURN, advance, barrier, place_of, release, rhs_of
 
 
 @gluon.jit
@@ -34,10 +31,10 @@ def consume_tile(
         acc = _without_tensor_cores(acc, pipeline, work, first, consumer, spec)
     elif spec.promote or spec.via_registers:
         acc = _one_at_a_time(acc, pipeline, scales, work, first, consumer, spec)
-    elif spec.grouping == "none" or work.depth > 0:
+    elif (spec.grouping == "none" and spec.cluster_k == 1) or work.depth > 0:
         acc = _overlapped(acc, pipeline, work, first, consumer, spec)
     else:
-        _pass_turn(pipeline, consumer, spec)
+        _pass_turn(consumer, spec)
     # Integers are compiled as fp8, whose instruction Triton knows in every width, and the instruction then replaced.
     return acc.to(gl.int32, bitcast=True) if spec.accumulator == "int32" else acc
 
@@ -55,10 +52,10 @@ def _overlapped(
         stage, phase = advance(stage, phase, spec)
         lhs, rhs = _operands(pipeline, stage, phase, consumer, spec)
         acc = warpgroup_mma_init(warpgroup_mma_wait(1, (warpgroup_mma(lhs, rhs, acc, is_async=True),)))
-        mbarrier.arrive(pipeline.empty.index(previous))
-    _pass_turn(pipeline, consumer, spec)
+        release(previous, spec)
+    _pass_turn(consumer, spec)
     acc = warpgroup_mma_wait(0, (acc,))
-    mbarrier.arrive(pipeline.empty.index(stage))
+    release(stage, spec)
     return acc
 
 
@@ -81,14 +78,14 @@ def _one_at_a_time(
         lhs, rhs = _operands(pipeline, stage, phase, consumer, spec)
         product = warpgroup_mma(lhs, rhs, zeros if spec.promote else acc, use_acc=not spec.promote, is_async=True)
         product = warpgroup_mma_wait(0, (product,))
-        mbarrier.arrive(pipeline.empty.index(stage))
+        release(stage, spec)
         if scales is not None:
             acc = gl.fma(product, factor, acc)
         else:
             acc = acc + product if spec.promote else product
         factor = next_factor
         stage, phase = advance(stage, phase, spec)
-    _pass_turn(pipeline, consumer, spec)
+    _pass_turn(consumer, spec)
     return acc
 
 
@@ -103,16 +100,16 @@ def _without_tensor_cores(
         lhs, rhs = _operands(pipeline, stage, phase, consumer, spec)
         left, right = lhs.load(gl.DotOperandLayout(0, layout, 0)), rhs.load(gl.DotOperandLayout(1, layout, 0))
         acc = gl.dot_fma(left, right, acc)
-        mbarrier.arrive(pipeline.empty.index(stage))
+        release(stage, spec)
         stage, phase = advance(stage, phase, spec)
-    _pass_turn(pipeline, consumer, spec)
+    _pass_turn(consumer, spec)
     return acc
 
 
 @gluon.jit
-def _pass_turn(pipeline: Pipeline, consumer: gl.constexpr, spec: gl.constexpr) -> None:
+def _pass_turn(consumer: gl.constexpr, spec: gl.constexpr) -> None:
     if spec.pingpong:
-        mbarrier.arrive(pipeline.turn.index(1 - consumer))
+        primitives.arrive(barrier(TURN, 1 - consumer))
 
 
 @gluon.jit
@@ -120,10 +117,10 @@ def _operands(
     pipeline: Pipeline, stage: gl.tensor, phase: gl.tensor, consumer: gl.constexpr, spec: gl.constexpr
 ) -> gl.tuple:
     """The M-side and N-side tiles of a stage, once it has landed."""
-    mbarrier.wait(pipeline.full.index(stage), phase)
+    primitives.wait(barrier(FULL, stage), phase)
     own = pipeline.lhs.index(stage * spec.parts + consumer % spec.parts)
     lhs = _as_matrix(own, spec.b_k_major if spec.swap else spec.a_k_major)
-    rhs = _as_matrix(pipeline.rhs.index(stage), not (spec.a_k_major if spec.swap else spec.b_k_major))
+    rhs = _as_matrix(rhs_of(pipeline, stage, spec), not spec.rhs_k_major)
     return _through_registers(lhs, rhs.dtype, spec) if spec.via_registers else lhs, rhs
 
 

@@ -1,51 +1,76 @@
-"""What the producer and the consumers share: layouts, places in the ring of stages, and the block's tiles."""
+"""The ring of stages between the producer and the consumers, and the barriers that pass them round.
 
-from typing import Any
+In a cluster, blocks that share an operand take turns, by stage, to load it for all of them.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from ..parameters import Extent
+from ..parameters import BARRIER_BYTES, MOST_STAGES, Extent, Pipeline
 from ..pdl import wait_for_previous
-from ..schedule import LANES, count_tiles
+from ..schedule import LANES, count_tiles, place_in_cluster
+from . import primitives
+from .layouts import lanes_layout
 
-# These calls were renamed among the Triton versions that we support.
-barrier = getattr(gl, "barrier", None) or gl.thread_barrier
-async_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-async_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
-
-
-@gluon.constexpr_function
-def shared_layout(block: list[int], dtype: gl.dtype) -> gl.NVMMASharedLayout:
-    return gl.NVMMASharedLayout.get_default_for(list(block), dtype)
+# Kinds of barrier, for each stage and for each consumer.
+FULL = gl.constexpr(0)  # the stage has landed
+EMPTY = gl.constexpr(MOST_STAGES)  # it has been multiplied, in every block that this one loads it for
+TURN = gl.constexpr(2 * MOST_STAGES)  # the consumer may start its tile in ping-pong, or add up its slices of K
 
 
-@gluon.constexpr_function
-def accumulator_layout(spec: Any, dtype: gl.dtype) -> gl.NVMMADistributedLayout | gl.BlockedLayout:
-    if spec.ieee:
-        # A thread loads four values at once: along K, or else from four neighbouring lines.
-        return gl.BlockedLayout([1 if spec.a_k_major else 4, 1 if spec.b_k_major else 4], [4, 8], [4, 1], [1, 0])
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, spec.padded_n, 256 // dtype.primitive_bitwidth])
+@gluon.jit
+def barrier(kind: gl.constexpr, index: gl.tensor) -> gl.tensor:
+    return primitives.reserved(BARRIER_BYTES) + 8 * (kind + index)
 
 
-@gluon.constexpr_function
-def operand_layout(spec: Any, dtype: gl.dtype, packing: int) -> gl.DotOperandLayout:
-    """The M-side operand in registers, or the bytes that each hold `packing` of its values."""
-    return gl.DotOperandLayout(0, accumulator_layout(spec, dtype), 32 // dtype.primitive_bitwidth // packing)
+@gluon.jit
+def set_up_barriers(spec: gl.constexpr) -> None:
+    """Each warp takes a share, as the first load waits for this."""
+    warp = primitives.warp_index()
+    if warp == 1:
+        primitives.prefetch_descriptors()
+        for consumer in gl.static_range(gl.constexpr(spec.consumers if spec.pingpong or spec.cluster_k > 1 else 0)):
+            primitives.init(barrier(TURN, consumer), 4)
+    if warp == 2:
+        for stage in gl.static_range(gl.constexpr(spec.stages)):
+            primitives.init(barrier(FULL, stage), 1)
+    if warp == 3:
+        for stage in gl.static_range(gl.constexpr(spec.stages)):
+            loads_a, loads_b = loads_stage(stage, spec)
+            blocks = 1 + gl.where(loads_a, spec.cluster_n - 1, 0) + gl.where(loads_b, spec.cluster_m - 1, 0)
+            primitives.init(barrier(EMPTY, stage), 4 * spec.parts * blocks)
+    primitives.publish_barriers(spec.cluster_size > 1)
 
 
-@gluon.constexpr_function
-def row_layout(cols: int, vector: int) -> gl.BlockedLayout:
-    """Neighbouring threads hold neighbouring vectors of a row."""
-    across = min(32, cols // vector)
-    return gl.BlockedLayout([1, vector], [32 // across, across], [4, 1], [1, 0])
+@gluon.jit
+def loads_stage(stage: gl.tensor, spec: gl.constexpr) -> gl.tuple:
+    """Whether this block loads that stage's A, and its B."""
+    m, n, _ = place_in_cluster(spec)
+    return stage & spec.cluster_n - 1 == n, stage & spec.cluster_m - 1 == m
 
 
-@gluon.constexpr_function
-def lanes_layout(lanes: int, warps: int) -> gl.BlockedLayout:
-    """Every warp holds all the lanes, so that a search for a group needs no barrier."""
-    return gl.BlockedLayout([lanes // 32], [32], [warps], [0])
+@gluon.jit
+def block_at(m: gl.tensor, n: gl.tensor, k: gl.tensor, spec: gl.constexpr) -> gl.tensor:
+    return m + spec.cluster_m * (n + spec.cluster_n * k)
+
+
+@gluon.jit
+def release(stage: gl.tensor, spec: gl.constexpr) -> None:
+    """Tell the blocks that fill a stage that this warp has done with it."""
+    empty = barrier(EMPTY, stage)
+    primitives.arrive(empty)
+    m, n, k = place_in_cluster(spec)
+    loads_a, loads_b = loads_stage(stage, spec)
+    if spec.cluster_n > 1:
+        primitives.arrive_at(block_at(m, stage & spec.cluster_n - 1, k, spec), empty, not loads_a)
+    if spec.cluster_m > 1:
+        primitives.arrive_at(block_at(stage & spec.cluster_m - 1, n, k, spec), empty, not loads_b)
+
+
+@gluon.jit
+def rhs_of(pipeline: Pipeline, stage: gl.tensor, spec: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Stages that are narrower than their tensors lie closer together than those would."""
+    return primitives.skewed(pipeline.rhs, stage * spec.rhs_pitch) if spec.narrowed else pipeline.rhs.index(stage)
 
 
 @gluon.jit
@@ -62,9 +87,10 @@ def advance(stage: gl.tensor, phase: gl.tensor, spec: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def tiles_and_lanes(extent: Extent, warps: gl.constexpr, spec: gl.constexpr) -> gl.tuple:
-    """The number of tiles, and lanes for `locate`. Each search resumes the last, so a group for each thread will do."""
+def own_tiles(extent: Extent, warps: gl.constexpr, spec: gl.constexpr) -> gl.tuple:
+    """The range of the cluster's tiles, and lanes for `locate`. Each search resumes the last, so 32 will do."""
     if spec.grouping != "none":
         wait_for_previous(spec)  # which may be writing the groups' sizes
     tiles = count_tiles(extent, gl.arange(0, LANES, lanes_layout(LANES, warps)), spec)
-    return tiles, gl.arange(0, 32, lanes_layout(32, warps))
+    first, step = gl.program_id(0) // spec.cluster_size, gl.num_programs(0) // spec.cluster_size
+    return first, tiles, step, gl.arange(0, 32, lanes_layout(32, warps))

@@ -2,14 +2,15 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ..addressing import up_column
 from ..parameters import Extent, Pipeline, PointerArrays, Work
 from ..pdl import launch_dependents, wait_for_previous
-from ..schedule import ceil_div, first_cursor, locate
+from ..schedule import ceil_div, first_cursor, locate, place_in_cluster
+from . import primitives
 from .descriptors import array_origin, corner, describe, fits, tensor_origin
-from .pipeline import advance, async_load, place_of, tiles_and_lanes
+from .pipeline import EMPTY, FULL, advance, barrier, block_at, loads_stage, own_tiles, place_of, rhs_of
 
 
 @gluon.jit
@@ -23,11 +24,11 @@ def produce(
     spec: gl.constexpr,
 ) -> None:
     """Dependents may launch when `lead` steps are left to load."""
-    tiles, lanes = tiles_and_lanes(extent, 1, spec)
+    first, tiles, stride, lanes = own_tiles(extent, 1, spec)
     cursor = first_cursor()
     position = 0
     stage, phase = place_of(position, spec)
-    for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
+    for tile in range(first, tiles, stride):
         work, cursor = locate(tile, cursor, extent, lanes, spec)
         if arrays is None:
             a_origin = tensor_origin(a, work, work.k + work.depth, spec.grouping == "depth")
@@ -38,22 +39,28 @@ def produce(
                 # The last tile's loads must have finished with the descriptors that are about to be overwritten.
                 for earlier in range(gl.maximum(position - spec.stages, 0), position):
                     used, parity = place_of(earlier, spec)
-                    mbarrier.wait(pipeline.full.index(used), parity)
+                    primitives.wait(barrier(FULL, used), parity)
                 a = describe(a, arrays.base, arrays.a, work, rows, work.depth, gl.constexpr(spec.a_block))
                 b = describe(b, arrays.base, arrays.b, work, cols, work.depth, gl.constexpr(spec.b_block))
             a_origin = array_origin(a, arrays.base, arrays.a, work, rows)
             b_origin = array_origin(b, arrays.base, arrays.b, work, cols)
         steps = ceil_div(work.depth, spec.tile_k)
-        signal_at = gl.where(tiles - tile <= gl.num_programs(0), gl.maximum(steps - 1 - lead, 0), -1)
+        signal_at = gl.where(tiles - tile <= stride, gl.maximum(steps - 1 - lead, 0), -1)
         for step in range(steps):
-            mbarrier.wait(pipeline.empty.index(stage), phase ^ 1)
-            if position == 0:
-                wait_for_previous(spec)  # as late as can be: all that the first load needs is worked out
+            primitives.wait(barrier(EMPTY, stage), phase ^ 1)
+            if position == 0:  # as late as can be: all that the first load needs is worked out
+                if spec.multicasts:
+                    primitives.wait_for_cluster()
+                wait_for_previous(spec)
             _fill((a, a_origin), (b, b_origin), work, work.k + step * spec.tile_k, pipeline, stage, spec)
             if step == signal_at:
                 launch_dependents(spec)
             stage, phase = advance(stage, phase, spec)
             position += 1
+    if spec.multicasts:  # other blocks signal this one's barriers, so it must outlast their main loops
+        for _ in range(spec.stages):
+            primitives.wait(barrier(EMPTY, stage), phase ^ 1)
+            stage, phase = advance(stage, phase, spec)
 
 
 @gluon.jit
@@ -61,28 +68,65 @@ def _fill(
     a: gl.tuple, b: gl.tuple, work: Work, k: gl.tensor, pipeline: Pipeline, stage: gl.tensor, spec: gl.constexpr
 ) -> None:
     """`a` and `b` are each a descriptor and an origin."""
-    landed = pipeline.full.index(stage)
+    landed = barrier(FULL, stage)
     lhs_bits: gl.constexpr = spec.parts * spec.mma_m * pipeline.lhs.dtype.primitive_bitwidth // spec.b_packing
     rhs_bits: gl.constexpr = spec.rhs_boxes * spec.rhs_box * pipeline.rhs.dtype.primitive_bitwidth
-    mbarrier.expect(landed, (lhs_bits + rhs_bits) * spec.tile_k // 8)
+    primitives.expect(landed, (lhs_bits + rhs_bits) * spec.tile_k // 8)
+    block_m, block_n, block_k = place_in_cluster(spec)
+    loads_a, loads_b = loads_stage(stage, spec)
+    if loads_b:
+        primitives.route_loads(landed, _mask(spec.cluster_m, 1), block_at(0, block_n, block_k, spec))
+        if spec.swap:
+            _load_lhs(b, work.col, k // spec.b_packing, pipeline, stage, spec.b_k_major, spec)
+        else:
+            _load_rhs(b, work.col, up_column(work), k, pipeline, stage, spec)
+    if loads_a:
+        primitives.route_loads(landed, _mask(spec.cluster_n, spec.cluster_m), block_at(block_m, 0, block_k, spec))
+        if spec.swap:
+            _load_rhs(a, work.row, 0, k, pipeline, stage, spec)
+        else:
+            _load_lhs(a, work.row, k, pipeline, stage, spec.a_k_major, spec)
 
-    rhs = pipeline.rhs.index(stage)
-    axis: gl.constexpr = 2 if (spec.a_k_major if spec.swap else spec.b_k_major) else 3
-    for box in gl.static_range(gl.constexpr(spec.rhs_boxes)):
-        target = rhs if spec.rhs_box == spec.padded_n else rhs.slice(box * spec.rhs_box, spec.rhs_box, axis)
-        skipped = box * spec.rhs_box
-        if spec.swap:
-            _load(a, work.row + skipped, k, target, landed, spec.a_k_major)
-        elif spec.gated and 2 * box >= spec.rhs_boxes:
-            _load(b, up_column(work) + (skipped - spec.tile_width), k, target, landed, spec.b_k_major)
-        else:
-            _load(b, work.col + skipped, k, target, landed, spec.b_k_major)
+
+@gluon.constexpr_function
+def _mask(blocks: int, stride: int) -> int:
+    return sum(1 << index * stride for index in range(blocks))
+
+
+@gluon.jit
+def _load_lhs(
+    source: gl.tuple,
+    line: gl.tensor,
+    k: gl.tensor,
+    pipeline: Pipeline,
+    stage: gl.tensor,
+    k_major: gl.constexpr,
+    spec: gl.constexpr,
+) -> None:
     for part in gl.static_range(gl.constexpr(spec.parts)):
-        target = pipeline.lhs.index(stage * spec.parts + part)
-        if spec.swap:
-            _load(b, work.col + part * spec.mma_m, k // spec.b_packing, target, landed, spec.b_k_major)
-        else:
-            _load(a, work.row + part * spec.mma_m, k, target, landed, spec.a_k_major)
+        _load(source, line + part * spec.mma_m, k, pipeline.lhs.index(stage * spec.parts + part), pipeline, k_major)
+
+
+@gluon.jit
+def _load_rhs(
+    source: gl.tuple,
+    line: gl.tensor,
+    up: gl.tensor,
+    k: gl.tensor,
+    pipeline: Pipeline,
+    stage: gl.tensor,
+    spec: gl.constexpr,
+) -> None:
+    """With gating, the second half of the boxes start at the line `up`."""
+    rhs = rhs_of(pipeline, stage, spec)
+    for box in gl.static_range(gl.constexpr(spec.rhs_boxes)):
+        target = (
+            rhs.slice(box * spec.rhs_box, spec.rhs_box, 2 if spec.rhs_k_major else 3)
+            if spec.rhs_box < spec.padded_n
+            else rhs
+        )
+        first = up - spec.tile_width if spec.gated and 2 * box >= spec.rhs_boxes else line
+        _load(source, first + box * spec.rhs_box, k, target, pipeline, spec.rhs_k_major)
 
 
 @gluon.jit
@@ -91,9 +135,11 @@ def _load(
     line: gl.tensor,
     k: gl.tensor,
     target: gl.shared_memory_descriptor,
-    landed: gl.shared_memory_descriptor,
+    pipeline: Pipeline,
     k_major: gl.constexpr,
 ) -> None:
     """Rows or columns of the next group do no harm: they reach only results that are not stored."""
     descriptor, origin = source
-    async_load(descriptor, corner(origin, line, k) if k_major else corner(origin, k, line), landed, target)
+    primitives.load(
+        descriptor, corner(origin, line, k) if k_major else corner(origin, k, line), target, pipeline.stand_in
+    )

@@ -6,9 +6,12 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from ..addressing import halves, shifted, store_tile
 from ..epilogue import apply_loading, apply_storing, load_operands
-from ..parameters import Epilogue, Output, Work
+from ..parameters import BARRIER_BYTES, Epilogue, Output, Work
+from ..schedule import ceil_div, place_in_cluster
+from . import primitives
 from .descriptors import Origin, corner
-from .pipeline import async_store, barrier, row_layout
+from .layouts import row_layout
+from .pipeline import TURN, barrier, block_at
 
 
 @gluon.jit
@@ -56,6 +59,50 @@ def write_part(
 
 
 @gluon.jit
+def write_sum_of_slices(
+    acc: gl.tensor,
+    epilogue: Epilogue,
+    descriptors: gl.tuple,
+    origin: Origin,
+    work: Work,
+    staging: gl.shared_memory_descriptor,
+    consumer: gl.constexpr,
+    spec: gl.constexpr,
+) -> None:
+    """A cluster's blocks each hold one slice of K. They deal the subtiles out, and each adds up its own in order."""
+    cuts = cut(acc, spec)
+    m, n, own = place_in_cluster(spec)
+    arrived = barrier(TURN, consumer)
+    size: gl.constexpr = 4 * spec.mma_m * spec.subtile
+    # It holds, for each subtile and each half of that, every block's slice.
+    inbox = primitives.reserved(BARRIER_BYTES + (1 + consumer) * spec.inbox_bytes)
+    slices: gl.constexpr = spec.cluster_k * size
+    primitives.expect(arrived, ceil_div(spec.subtiles - own, spec.cluster_k) * (spec.halves * slices // 4))
+    primitives.wait_for_cluster()
+    for half in gl.static_range(gl.constexpr(spec.halves)):
+        for index in gl.static_range(gl.constexpr(spec.subtiles)):
+            place = inbox + (index // spec.cluster_k * spec.halves + half) * slices + own * size
+            primitives.send(
+                cuts[half * spec.subtiles + index], block_at(m, n, index % spec.cluster_k, spec), place, arrived
+            )
+    stores = 0
+    i, j = indices(cuts[0])
+    for dealt in range(own, spec.subtiles, spec.cluster_k):
+        at = work_of(work, dealt, spec)
+        loaded = load_operands(epilogue.loading, at, i, j, spec)
+        primitives.wait(arrived, 0)
+        sums = ()
+        for _ in gl.static_range(gl.constexpr(spec.halves)):
+            total = primitives.receive(cuts[0], inbox)
+            for block in gl.static_range(1, gl.constexpr(spec.cluster_k)):
+                total += primitives.receive(cuts[0], inbox + block * size)
+            sums += (total,)
+            inbox += slices
+        inputs = apply_loading(epilogue, sums, loaded, at)
+        stores = _write_subtile(inputs, epilogue, descriptors, origin, work, dealt, staging, 2 * consumer, stores, spec)
+
+
+@gluon.jit
 def _inputs(
     acc: gl.tuple, vectors: gl.tuple, epilogue: Epilogue, work: Work, index: gl.tensor, spec: gl.constexpr
 ) -> gl.tuple:
@@ -78,7 +125,8 @@ def _write_subtile(
     stores: gl.tensor,
     spec: gl.constexpr,
 ) -> gl.tensor:
-    inputs = subtile if spec.loads_together else _inputs(subtile, None, epilogue, work, index, spec)
+    ready: gl.constexpr = spec.loads_together or spec.cluster_k > 1
+    inputs = subtile if ready else _inputs(subtile, None, epilogue, work, index, spec)
     at = work_of(work, index, spec)
     results = apply_storing(epilogue, inputs, at)
     for output in gl.static_range(len(results)):
@@ -99,20 +147,20 @@ def _store(
     """Store through TMA, or through pointers where the matrix has no descriptor."""
     tile = buffer.reshape((values.shape[0], values.shape[1]))
     tma.store_wait(0 if descriptor is None else 1)
-    barrier()
+    primitives.sync_warps()
     tile.store(values)
     if descriptor is None:
         layout: gl.constexpr = row_layout(values.shape[1], output.matrix.vector)
         i = gl.arange(0, values.shape[0], gl.SliceLayout(1, layout))[:, None]
         j = gl.arange(0, values.shape[1], gl.SliceLayout(0, layout))[None, :]
-        barrier()
+        primitives.sync_warps()
         store_tile(output.matrix, tile.load(layout), work, output.up, i, j)
     else:
         fence_async_shared()
-        barrier()
+        primitives.sync_warps()
         # A subtile beyond the edge is moved back to it, as its corner may have passed 2^31.
         row, col = work.row + gl.minimum(work.rows, 0), work.col + gl.minimum(work.cols, 0)
-        async_store(descriptor, corner(origin, row, col), buffer)
+        primitives.async_store(descriptor, corner(origin, row, col), buffer)
 
 
 @gluon.jit

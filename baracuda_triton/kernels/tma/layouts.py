@@ -1,0 +1,38 @@
+"""How the TMA kernel's tensors lie in shared memory and in registers."""
+
+from typing import Any
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+
+@gluon.constexpr_function
+def shared_layout(block: list[int], dtype: gl.dtype) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout.get_default_for(list(block), dtype)
+
+
+@gluon.constexpr_function
+def accumulator_layout(spec: Any, dtype: gl.dtype) -> gl.NVMMADistributedLayout | gl.BlockedLayout:
+    if spec.ieee:
+        # A thread loads four values at once: along K, or else from four neighbouring lines.
+        return gl.BlockedLayout([1 if spec.a_k_major else 4, 1 if spec.b_k_major else 4], [4, 8], [4, 1], [1, 0])
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, spec.padded_n, 256 // dtype.primitive_bitwidth])
+
+
+@gluon.constexpr_function
+def operand_layout(spec: Any, dtype: gl.dtype, packing: int) -> gl.DotOperandLayout:
+    """The M-side operand in registers, or the bytes that each hold `packing` of its values."""
+    return gl.DotOperandLayout(0, accumulator_layout(spec, dtype), 32 // dtype.primitive_bitwidth // packing)
+
+
+@gluon.constexpr_function
+def row_layout(cols: int, vector: int) -> gl.BlockedLayout:
+    """Neighbouring threads hold neighbouring vectors of a row."""
+    across = min(32, cols // vector)
+    return gl.BlockedLayout([1, vector], [32 // across, across], [4, 1], [1, 0])
+
+
+@gluon.constexpr_function
+def lanes_layout(lanes: int, warps: int) -> gl.BlockedLayout:
+    """Every warp holds all the lanes, so that a search for a group needs no barrier."""
+    return gl.BlockedLayout([lanes // 32], [32], [warps], [0])

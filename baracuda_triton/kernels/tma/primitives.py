@@ -1,0 +1,154 @@
+"""Hopper's barriers and clusters, in PTX. Gluon has no clusters before Triton 3.7, and stops a whole warp group
+round each of its own barrier calls.
+
+Addresses lie in shared memory that the launch reserves after Triton's. A line that starts with `//!` sets a register
+of `runtime/ptx.py`, through which it gives Gluon's loads and products the operands that they lack.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
+
+# These calls were renamed among the Triton versions that we support.
+sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
+async_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+_async_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+
+
+@gluon.jit
+def reserved(nbytes: gl.constexpr) -> gl.tensor:
+    """The address of the block's last `nbytes` of shared memory."""
+    end: gl.constexpr = "{ .reg .b32 x; mov.b32 x, %dynamic_smem_size; mov.b32 $0, global_smem; add.s32 $0, $0, x; }"
+    return gl.inline_asm_elementwise(end, "=r", [], gl.int32, True, 1) - nbytes
+
+
+@gluon.jit
+def warp_index() -> gl.tensor:
+    """The shuffle tells the assembler that all of a warp's threads agree."""
+    index: gl.constexpr = "mov.b32 $0, %tid.x; shr.u32 $0, $0, 5; shfl.sync.idx.b32 $0, $0, 0, 31, -1;"
+    return gl.inline_asm_elementwise(index, "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def prefetch_descriptors() -> None:
+    """Those among the kernel's parameters. A descriptor's first use would otherwise wait for it."""
+    _execute("elect.sync _|p, -1; \n//! prefetch descriptors\n", ())
+
+
+@gluon.jit
+def init(barrier: gl.tensor, arrivals: gl.tensor) -> None:
+    _execute("elect.sync _|p, -1; @p mbarrier.init.shared::cta.b64 [$1], $2;", (barrier, arrivals))
+
+
+@gluon.jit
+def wait(barrier: gl.tensor, phase: gl.tensor) -> None:
+    _execute("again: mbarrier.try_wait.parity.shared::cta.b64 p, [$1], $2; @!p bra.uni again;", (barrier, phase))
+
+
+@gluon.jit
+def arrive(barrier: gl.tensor) -> None:
+    """Once for each warp."""
+    _execute("elect.sync _|p, -1; @p mbarrier.arrive.shared::cta.b64 _, [$1];", (barrier,))
+
+
+@gluon.jit
+def arrive_at(block: gl.tensor, barrier: gl.tensor, wanted: gl.tensor) -> None:
+    """The same, at that block of the cluster."""
+    remote: gl.constexpr = "mapa.shared::cluster.u32 x, $2, $1; @p mbarrier.arrive.shared::cluster.b64 _, [x];"
+    _execute("elect.sync _|p, -1; setp.ne.and.s32 p, $3, 0, p; " + remote, (block, barrier, wanted.to(gl.int32)))
+
+
+@gluon.jit
+def expect(barrier: gl.tensor, nbytes: gl.tensor) -> None:
+    """Each warp arrives, and adds its bytes to those that the barrier waits for."""
+    _execute("elect.sync _|p, -1; @p mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;", (barrier, nbytes))
+
+
+@gluon.jit
+def publish_barriers(to_cluster: gl.constexpr) -> None:
+    """Say that this block's barriers are set up. The warps that Triton adds for other roles say so as they start."""
+    _execute("fence.mbarrier_init.release.cluster;", ())
+    if to_cluster:
+        _execute("barrier.cluster.arrive.relaxed.aligned;", ())
+
+
+@gluon.jit
+def wait_for_cluster() -> None:
+    """A warp may do this once."""
+    _execute("barrier.cluster.wait.aligned;", ())
+
+
+@gluon.jit
+def route_loads(barrier: gl.tensor, blocks: gl.constexpr, first: gl.tensor) -> None:
+    """The barrier that the next loads signal. Unless `blocks` is 1, it is a mask of those to multicast to, from
+    the cluster's `first` on."""
+    text: gl.constexpr = "mov.b32 landed, $1; cvt.u16.u32 receivers, $2; setp.ne.s32 multicast, $3, 1; mov.b32 skew, 0;"
+    _execute("\n//! " + text + "\n", (barrier, blocks << first, blocks))
+
+
+@gluon.jit
+def skewed(ring: gl.shared_memory_descriptor, nbytes: gl.tensor) -> gl.shared_memory_descriptor:
+    """The buffer that starts so far into a ring: as the target of the next loads, or N side of the next products."""
+    _execute("\n//! mov.b32 skew, $1;\n", (nbytes,))
+    return ring.index(0)
+
+
+@gluon.jit
+def load(
+    descriptor: tma.tensor_descriptor, corner: gl.tuple, target: gl.shared_memory_descriptor, stand_in: gl.tensor
+) -> None:
+    """`stand_in` is a barrier of Gluon's, which `route_loads` replaces."""
+    _async_load(descriptor, corner, stand_in, target)
+
+
+@gluon.jit
+def send(values: gl.tensor, block: gl.tensor, address: gl.tensor, barrier: gl.tensor) -> None:
+    """Write a warp group's 32-bit values to another block's shared memory, and signal its barrier."""
+    count: gl.constexpr = values.numel // 128
+    operands = [values, block, address, barrier]
+    gl.inline_asm_elementwise(_sending(count), _registers(count, 4 * count), operands, gl.int32, False, count)
+
+
+@gluon.jit
+def receive(like: gl.tensor, address: gl.tensor) -> gl.tensor:
+    """What was sent to that address from a tensor of the same layout."""
+    count: gl.constexpr = like.numel // 128
+    addresses = gl.full(like.shape, address, gl.int32, like.type.layout)
+    return gl.inline_asm_elementwise(_receiving(count), _registers(count, count), [addresses], like.dtype, False, count)
+
+
+@gluon.jit
+def _execute(text: gl.constexpr, operands: gl.tuple) -> None:
+    block: gl.constexpr = "{ .reg .pred p; .reg .b32 x; " + text + " }"
+    gl.inline_asm_elementwise(block, _registers(1, len(operands)), operands, gl.int32, False, 1)
+
+
+@gluon.constexpr_function
+def _registers(outputs: int, inputs: int) -> str:
+    return ",".join(["=r"] * outputs + ["r"] * inputs)
+
+
+@gluon.constexpr_function
+def _sending(count: int) -> str:
+    """The operands are `count` of each: unused results, values, blocks, addresses and barriers."""
+    store = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
+    remote = f"mapa.shared::cluster.u32 x, x, ${2 * count}; mapa.shared::cluster.u32 y, ${4 * count}, ${2 * count};"
+    stores = (f"{store} [x + {512 * i}], {_four(count + i)}, [y];" for i in range(0, count, 4))
+    return f"{{ {_own_vector(3 * count)} {remote} {' '.join(stores)} }}"
+
+
+@gluon.constexpr_function
+def _receiving(count: int) -> str:
+    loads = (f"ld.shared.v4.b32 {_four(i)}, [x + {512 * i}];" for i in range(0, count, 4))
+    return f"{{ {_own_vector(count)} {' '.join(loads)} }}"
+
+
+@gluon.constexpr_function
+def _own_vector(address: int) -> str:
+    """Each of the 128 threads has 16 bytes in every 2048."""
+    return f".reg .b32 x, y; mov.b32 x, %tid.x; and.b32 x, x, 127; mad.lo.s32 x, x, 16, ${address};"
+
+
+@gluon.constexpr_function
+def _four(first: int) -> str:
+    return "{" + ", ".join(f"${first + i}" for i in range(4)) + "}"
