@@ -50,11 +50,12 @@ def launch_of(device: Device, function: str, arguments: tuple[Any, ...], blocks:
     return Launch(Kernel(DeviceFunction(*function.rsplit(".", 1)), arguments, **options), blocks, device.has_pdl)
 
 
-def spec_fields(problem: Problem, gated: bool) -> dict[str, Any]:
+def spec_fields(problem: Problem, gated: bool, split: int = 1) -> dict[str, Any]:
     """The fields of a `Spec` that the problem settles."""
     accumulator = _ACCUMULATORS[problem.arithmetic.accumulator]
     return {
         "grouping": problem.grouping.value,
+        "single": problem.grouping is Grouping.NONE and problem.batch == problem.outer == split == 1,
         "gated": gated,
         "pdl": problem.device.has_pdl,
         "accumulator": accumulator,

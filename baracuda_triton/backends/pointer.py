@@ -206,7 +206,7 @@ def loop_arguments(loop: MainLoop, results: Results, promote: bool) -> tuple[Mat
     spec = PointerSpec(
         config.tile_m,
         config.tile_n,
-        **spec_fields(problem, results.gated),
+        **spec_fields(problem, results.gated, config.split),
         overlap_edges=whole_tiles and dense and "c" not in results.operands,
         tile_k=step // packing,
         stages=config.stages,

@@ -25,8 +25,8 @@ from .arguments import (
 from .config import Config, are_powers_of_two, may_overflow, parse_tiles, promotes, slice_count, step_depth, tile_count
 from .epilogue import Results, store_vector
 from .interface import Prior, Traits
-from .staging import BOOKKEEPING_BYTES, MainLoop, Multiplicand, Staged, packed, reads_vectors
-from .tma_geometry import TmaSpec, descriptor_argument, geometry, stored_size
+from .staging import MainLoop, Multiplicand, Staged, packed, reads_vectors
+from .tma_geometry import TmaSpec, buffer_bytes, descriptor_argument, geometry, lhs_bytes, shared_bytes
 
 ARCH = ArchSku.SM90A
 PACKS_AS_NEEDED = True
@@ -145,24 +145,11 @@ def size_obstacle(loop: MainLoop) -> str | None:
 
 
 def stage_bytes(loop: MainLoop) -> int:
-    return _stage_bytes(loop, geometry(loop))
+    return lhs_bytes(loop) + geometry(loop).rhs_pitch
 
 
-def _stage_bytes(loop: MainLoop, spec: TmaSpec) -> int:
-    return loop.step_bytes(*((0, spec.tile_n) if spec.swap else (spec.tile_m, 0))) + spec.rhs_pitch
-
-
-def shared_memory(loop: MainLoop, spec: TmaSpec | None = None) -> int:
-    spec = spec or geometry(loop)
-    staging = 2 * spec.consumers * spec.mma_m * spec.subtile * stored_size(loop)
-    padding = -spec.stages * spec.rhs_pitch % (spec.padded_n * spec.tile_k * spec.rhs_size)
-    return (
-        spec.stages * _stage_bytes(loop, spec)
-        + padding
-        + staging
-        + spec.consumers * spec.inbox_bytes
-        + BOOKKEEPING_BYTES
-    )
+def shared_memory(loop: MainLoop) -> int:
+    return shared_bytes(loop, geometry(loop))
 
 
 def scratch_bytes(problem: Problem) -> int:
@@ -171,7 +158,7 @@ def scratch_bytes(problem: Problem) -> int:
 
 
 def _blocks_per_sm(loop: MainLoop, spec: TmaSpec) -> int:
-    return 2 if spec.consumers == 1 and 2 * shared_memory(loop, spec) <= loop.problem.device.shared_memory else 1
+    return 2 if spec.consumers == 1 and 2 * shared_bytes(loop, spec) <= loop.problem.device.shared_memory else 1
 
 
 def traits(loop: MainLoop) -> Traits:
@@ -196,7 +183,7 @@ def launch(loop: MainLoop, results: Results, promote: bool) -> Launch:
     together = "c" not in results.operands and (max(spec.mma_m, spec.mma_n) <= 128 or len(vectors) <= 1)
     spec = replace(
         spec,
-        **spec_fields(problem, results.gated),
+        **spec_fields(problem, results.gated, config.split),
         overlap_edges="c" not in results.operands,
         promote=promote,
         ieee=a.kind is ElementKind.F32_STRICT,
@@ -212,8 +199,8 @@ def launch(loop: MainLoop, results: Results, promote: bool) -> Launch:
     elif not in_array:  # whose sizes are only hints
         blocks = minimum(blocks, tile_count(problem, config))
     arguments = (
-        _source(problem, a, spec.a_block),
-        _source(problem, b, spec.b_block),
+        _source(problem, a, spec.a_block, spec.rhs_lines if spec.swap else spec.lhs_lines),
+        _source(problem, b, spec.b_block, spec.lhs_lines if spec.swap else spec.rhs_lines),
         PointerArrays(Address(Place("workspace"), torch.uint8, True), a_matrix, b_matrix) if in_array else None,
         block_scales(problem),
         in_slices(extent_of(problem, results.d, results.width, a.depth), loop),
@@ -231,6 +218,8 @@ def launch(loop: MainLoop, results: Results, promote: bool) -> Launch:
         streaming_stores=results.final and problem.d_bytes > _STREAMED_RESULTS,
         instruction=None if a.kind.dtype.is_floating_point else INSTRUCTIONS.get(a.kind, "s8"),
         width=spec.mma_n if spec.narrowed else None,
+        warp_groups=spec.consumers + 1,
+        buffer_bytes=buffer_bytes(loop, spec),
         reserved_shared=spec.reserved_bytes,
         cluster=config.cluster_size,
         scratch_bytes=_SCRATCH_PER_BLOCK * in_array,
@@ -248,7 +237,7 @@ def _holds_vectors(problem: Problem, spec: TmaSpec) -> bool:
     return bool(vectors) and plain and registers <= _HELD_REGISTERS
 
 
-def _source(problem: Problem, x: Multiplicand, block: list[int]) -> Descriptor:
+def _source(problem: Problem, x: Multiplicand, block: list[int], lines: int) -> Descriptor:
     layout, shape = (x.layout, (x.rows, x.depth)) if x.k_major else (x.layout.transposed, (x.depth, x.rows))
     if problem.weight_only and layout.dtype.itemsize == 1:
         layout = layout._replace(dtype=torch.int8 if x.kind is ElementKind.S8 else torch.uint8)
@@ -257,7 +246,7 @@ def _source(problem: Problem, x: Multiplicand, block: list[int]) -> Descriptor:
     located = Located(layout, x.place, problem.grouping is Grouping.POINTER_ARRAY)
     ragged = problem.grouping is Grouping.DEPTH
     view = descriptor_argument(located, (problem.outer, problem.batch, *shape), block, ragged)
-    return replace(view, round_tf32=x.kind is ElementKind.F32)
+    return replace(view, lines=lines * x.k_major, round_tf32=x.kind is ElementKind.F32)
 
 
 def _target(loop: MainLoop, results: Results, name: str, up: bool, block: list[int]) -> Descriptor | None:

@@ -1,13 +1,15 @@
 """How the TMA backend cuts a tile: among warp groups, into TMA's boxes, and into the epilogue's subtiles."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..kernels.parameters import BARRIER_BYTES, RAGGED_ROWS, Spec
-from ..problem import ALIGNMENT, ceil_div, round_up
+from ..problem import ALIGNMENT, Grouping, ceil_div, round_up
 from ..runtime.launch import Descriptor, Place
 from ..types import ActivationKind, ElementKind
 from .arguments import Located
 from .staging import MainLoop
+
+_SWIZZLE = 128  # bytes
 
 
 @dataclass(frozen=True)
@@ -19,12 +21,14 @@ class TmaSpec(Spec):
     consumers: int = 0  # warp groups that multiply
     a_k_major: bool = True
     b_k_major: bool = True
-    rhs_size: int = 0  # bytes in an element of the N-side operand
+    a_size: int = 0  # bytes in a stored element
+    b_size: int = 0
     subtile: int = 0  # how much of the MMA's N is staged for one store
     loop_subtiles: bool = False  # unrolled, the activation would overflow the instruction cache
     via_registers: bool = False  # the M-side operand is widened or transposed on its way to `wgmma`
     promote: bool = False
     ieee: bool = False  # f32 multiply-adds in place of `wgmma`
+    merge: bool = True
     b_coding: int = 0
     b_packing: int = 1
     # The epilogue's loads come as early as registers allow: before the main loop, together after it, or by subtile.
@@ -69,6 +73,10 @@ class TmaSpec(Spec):
         return self.a_k_major if self.swap else self.b_k_major
 
     @property
+    def rhs_size(self) -> int:
+        return self.a_size if self.swap else self.b_size
+
+    @property
     def rhs_box(self) -> int:
         """How much of the MMA's N is in one box. Where that is contiguous, a box has at least 128 bytes of it."""
         half = self.mma_n // self.halves
@@ -78,9 +86,23 @@ class TmaSpec(Spec):
     def rhs_boxes(self) -> int:
         return ceil_div(self.mma_n, self.rhs_box)
 
+    # Each load takes its time, so the descriptor of a K-major operand has a taller box than its type in Triton says.
+
+    @property
+    def lhs_lines(self) -> int:
+        k_major, size = (self.b_k_major, self.b_size) if self.swap else (self.a_k_major, self.a_size)
+        adjacent = k_major and self.tile_k * size // self.b_packing <= _SWIZZLE and self.parts * self.mma_m <= 256
+        return self.parts * self.mma_m if adjacent and self.grouping != "table" and self.merge else self.mma_m
+
+    @property
+    def rhs_lines(self) -> int:
+        return (
+            self.mma_n // self.halves if self.rhs_k_major and self.grouping != "table" and self.merge else self.rhs_box
+        )
+
     @property
     def lhs_stage(self) -> list[int]:
-        return self.b_block if self.swap else self.a_block
+        return self._block(self.mma_m, self.b_k_major if self.swap else self.a_k_major, self.b_packing)
 
     @property
     def rhs_stage(self) -> list[int]:
@@ -90,7 +112,7 @@ class TmaSpec(Spec):
     def rhs_pitch(self) -> int:
         """Bytes from one stage to the next. Their padding overlaps, unless it lies between two swizzled columns."""
         line = self.tile_k * self.rhs_size
-        return line * (self.padded_n if self.rhs_k_major and line > 128 else self.rhs_boxes * self.rhs_box)
+        return line * (self.padded_n if self.rhs_k_major and line > _SWIZZLE else self.rhs_boxes * self.rhs_box)
 
     @property
     def rhs_buffers(self) -> int:
@@ -104,16 +126,20 @@ class TmaSpec(Spec):
         )
 
     @property
+    def threads(self) -> int:
+        return 128 * (self.consumers + 1)
+
+    @property
     def reserved_bytes(self) -> int:
         return BARRIER_BYTES.value + self.consumers * self.inbox_bytes
 
     @property
     def a_block(self) -> list[int]:
-        return self._block(self.rhs_box if self.swap else self.mma_m, self.a_k_major)
+        return _box(self._block(self.rhs_box if self.swap else self.mma_m, self.a_k_major), self.a_size)
 
     @property
     def b_block(self) -> list[int]:
-        return self._block(self.mma_m if self.swap else self.rhs_box, self.b_k_major, self.b_packing)
+        return _box(self._block(self.mma_m if self.swap else self.rhs_box, self.b_k_major, self.b_packing), self.b_size)
 
     @property
     def d_block(self) -> list[int]:
@@ -121,6 +147,11 @@ class TmaSpec(Spec):
 
     def _block(self, rows: int, k_major: bool, packing: int = 1) -> list[int]:
         return [1, 1, rows, self.tile_k // packing] if k_major else [1, 1, self.tile_k, rows]
+
+
+def _box(block: list[int], size: int) -> list[int]:
+    """One instruction loads one swizzled column. Triton would give any others to warps that the producer lacks."""
+    return [*block[:3], min(block[3], _SWIZZLE // size)]
 
 
 def geometry(loop: MainLoop) -> TmaSpec:
@@ -134,7 +165,7 @@ def geometry(loop: MainLoop) -> TmaSpec:
     if config.cluster_k > 1:  # a subtile for each block, if it has whole vectors of D and of the accumulator
         share = 1 << max(width // config.cluster_k, 8).bit_length() - 1
         nbytes = min(nbytes, max(share * stored_size(loop), ALIGNMENT))
-    return TmaSpec(
+    spec = TmaSpec(
         config.tile_m,
         config.tile_n,
         gated=gated,
@@ -148,11 +179,29 @@ def geometry(loop: MainLoop) -> TmaSpec:
         consumers=config.warps // 4,
         a_k_major=loop.a.read.k_major,
         b_k_major=b.k_major,
-        rhs_size=(loop.a if config.swap else loop.b).read.kind.dtype.itemsize,
+        a_size=loop.a.read.kind.dtype.itemsize,
+        b_size=b.kind.dtype.itemsize,
         subtile=min(width & -width, nbytes // stored_size(loop), 64 if looped else 128),
         loop_subtiles=looped,
         via_registers=problem.weight_only or (b.kind is ElementKind.F32 and not b.k_major),
     )
+    if spec.subtile * stored_size(loop) > 64 and shared_bytes(loop, spec) > problem.device.shared_memory:
+        return replace(spec, subtile=spec.subtile // 2)
+    return spec
+
+
+def lhs_bytes(loop: MainLoop) -> int:
+    return loop.step_bytes(*((0, loop.config.tile_n) if loop.config.swap else (loop.config.tile_m, 0)))
+
+
+def buffer_bytes(loop: MainLoop, spec: TmaSpec) -> int:
+    ring = spec.stages * lhs_bytes(loop) + spec.rhs_buffers * spec.padded_n * spec.tile_k * spec.rhs_size
+    staging = 2 * spec.consumers * spec.mma_m * spec.subtile * stored_size(loop)
+    return ring + staging + (256 if loop.problem.grouping is Grouping.POINTER_ARRAY else 16)  # see `Pipeline.stand_in`
+
+
+def shared_bytes(loop: MainLoop, spec: TmaSpec) -> int:
+    return buffer_bytes(loop, spec) + spec.reserved_bytes
 
 
 def stored_size(loop: MainLoop) -> int:

@@ -12,8 +12,8 @@ import triton.language as tl
 E4M3, E5M2, S4, U4 = (tl.constexpr(code) for code in range(1, 5))
 FROM_ARRAY = tl.constexpr(-1)  # in place of a stride
 RAGGED_ROWS = tl.constexpr(2**30)  # see `tma.descriptors`
-MOST_STAGES = 31  # of the TMA kernel
-BARRIER_BYTES = tl.constexpr(8 * (2 * MOST_STAGES + 2))
+MOST_STAGES = 30  # of the TMA kernel
+BARRIER_BYTES = tl.constexpr(8 * (2 * MOST_STAGES + 4))
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Spec:
     grouping: str = "none"
     gated: bool = False
     pdl: bool = False
+    single: bool = False  # one matrix, with no batches, groups or slices to tell apart
     overlap_edges: bool = False  # some results are written twice, alike; not where C might be D
     accumulator: str = "fp32"
     epilogue_type: str = "fp32"  # what its operands are converted to

@@ -8,20 +8,20 @@ from .parameters import Pdl, Work
 
 MOST_BLOCKS = tl.constexpr(4096)  # the GPU takes in about 800 signals a microsecond, fewer than tiny blocks send
 _PREFETCH = tl.constexpr(
-    "{ .reg .pred p; .reg .b32 thread; mov.u32 thread, %tid.x; setp.eq.s32 p, thread, 0; "
+    "{ .reg .pred p; .reg .b32 thread; mov.b32 thread, %tid.x; setp.eq.s32 p, thread, $3; "
     "setp.gt.and.s32 p, $2, 0, p; @p cp.async.bulk.prefetch.L2.global [$1], $2; }"
 )
 
 
 @triton.jit
-def prefetch(pdl: Pdl) -> None:
+def prefetch(pdl: Pdl, thread: tl.constexpr) -> None:
     """Ask L2 for this block's share of each span. That is safe before the wait: L2 sees whatever is written later."""
     if pdl is not None:
         for index in tl.static_range(len(pdl.spans)):
             address, nbytes, share = pdl.spans[index]
             start = tl.minimum(tl.program_id(0), MOST_BLOCKS) * share
-            request = [address + start, tl.minimum(share, nbytes - start)]
-            tl.inline_asm_elementwise(_PREFETCH, "=r,l,r", request, tl.int32, is_pure=False, pack=1)
+            request = [address + start, tl.minimum(share, nbytes - start), thread]
+            tl.inline_asm_elementwise(_PREFETCH, "=r,l,r,r", request, tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit

@@ -18,7 +18,7 @@ def pointer_gemm(
     a: Matrix, b: Matrix, scales: Matrix, extent: Extent, epilogue: Epilogue, pdl: Pdl, spec: tl.constexpr
 ) -> None:
     """One tile a block or, if persistent, as many as fall to it."""
-    prefetch(pdl)
+    prefetch(pdl, 0)
     lanes = tl.arange(0, LANES)
     cursor = first_cursor()
     if spec.persistent:

@@ -18,7 +18,9 @@ def ceil_div(size: tl.tensor, step: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def count_tiles(extent: Extent, lanes: tl.tensor, spec: tl.constexpr) -> tl.tensor:
-    if spec.grouping == "none" or spec.grouping == "depth":
+    if spec.single:
+        return _tiles_in(extent.m, extent.n, spec)
+    elif spec.grouping == "none" or spec.grouping == "depth":
         return extent.outer * extent.batch * _tiles_in(extent.m, extent.n, spec)
     else:
         tiles = 0
@@ -39,7 +41,10 @@ def locate(tile: tl.tensor, cursor: tl.tuple, extent: Extent, lanes: tl.tensor, 
     """This block's work in a cluster's tile, and the cursor for any later tile."""
     outer = 0
     live = True
-    if spec.grouping == "none" or spec.grouping == "depth":
+    if spec.single:
+        batch = 0
+        index = tile
+    elif spec.grouping == "none" or spec.grouping == "depth":
         per_batch = _tiles_in(extent.m, extent.n, spec)
         matrix, index = _divide(tile, per_batch)
         outer, batch = _divide(matrix, extent.batch)

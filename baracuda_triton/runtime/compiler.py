@@ -76,7 +76,12 @@ def compile_kernel(kernel: Kernel, key: str) -> Compiled:
     _check_needs(kernel, metadata)
     boxes = [Box(box["block_size"], box["swizzle"]) for box in getattr(metadata, "tensordesc_meta", None) or ()]
     shared = round_up(metadata.shared, ALIGNMENT) + kernel.reserved_shared
-    return Compiled(Binary(metadata.name, cubin, 32 * metadata.num_warps, shared, _parameter_sizes(ptx), boxes), ptx)
+    return Compiled(
+        Binary(
+            metadata.name, cubin, 32 * metadata.num_warps * kernel.warp_groups, shared, _parameter_sizes(ptx), boxes
+        ),
+        ptx,
+    )
 
 
 def _check_needs(kernel: Kernel, metadata: Any) -> None:
@@ -85,6 +90,8 @@ def _check_needs(kernel: Kernel, metadata: Any) -> None:
     boxes = getattr(metadata, "tensordesc_meta", None) or ()
     if len(boxes) != descriptors or not all(box["swizzle"] in range(4) for box in boxes):
         raise mismatch("triton", "it describes TMA's boxes in another way")
+    if kernel.warp_groups > 1 and metadata.shared > kernel.buffer_bytes:
+        raise mismatch("triton", f"it wants {metadata.shared} bytes of shared memory, and not {kernel.buffer_bytes}")
     if metadata.num_ctas != 1 or metadata.profile_scratch_size or metadata.global_scratch_size > kernel.scratch_bytes:
         raise mismatch("triton", "its kernel wants a cluster or scratch memory, as when it is instrumented")
 

@@ -147,7 +147,7 @@ class Program:
         shape, strides = ([self._word(x) for x in numbers] for numbers in (descriptor.shape, descriptor.strides))
         itemsize = descriptor.dtype.itemsize
         rest = (
-            [driver.cuuint32_t(size) for size in reversed(box.shape)],
+            [driver.cuuint32_t(size) for size in (box.shape[3], descriptor.lines or box.shape[2], 1, 1)],
             [driver.cuuint32_t(1)] * len(shape),
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             driver.CUtensorMapSwizzle(box.swizzle),

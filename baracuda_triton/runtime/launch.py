@@ -80,6 +80,7 @@ class Descriptor:
     strides: tuple[int, ...] = field(compare=False, repr=False)
     dtype: torch.dtype
     block: tuple[int, ...]
+    lines: int = field(default=0, compare=False, repr=False)  # of the box, if not the block's
     round_tf32: bool = field(default=False, compare=False, repr=False)
 
 
@@ -114,7 +115,10 @@ class Kernel:
     width: int | None = None  # the columns that `wgmma` is narrowed to
     max_registers: int | None = None
     scratch_bytes: int = 0  # at the workspace's start, for each block's own descriptors
-    reserved_shared: int = 0  # bytes after Triton's shared memory: see `kernels.tma.primitives`
+    # For a kernel with roles: see `kernels.tma.primitives`.
+    warp_groups: int = 1  # of `warps` each
+    buffer_bytes: int = 0  # all the shared memory that Triton may allocate, since the roles would share its scratch
+    reserved_shared: int = 0  # bytes after that
     cluster: int = 1  # blocks
     streaming_stores: bool = False  # what TMA stores is the first to leave L2
 

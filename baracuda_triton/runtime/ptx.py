@@ -15,17 +15,13 @@ Replacement = str | Callable[[re.Match[str]], str]
 _EVICT_FIRST = "0x12F0000000000000"
 _PRODUCTS = r"mma\.sync|wgmma\.mma_async|dp4a"
 _WGMMA = r"(wgmma\S*m64n)\d+(\S*)\s*\{([^}]*)\},\s*(\{[^}]*\}|%\w+),\s*(%\w+)([^;]*);"
-_LOAD = r"@(%\w+) (cp\.async\.bulk\.tensor\.\dd\.shared)::\w+(\S*) \[(%\w+)\], (\[[^]]*\]), \[%\w+\];"
-_ROUTED_LOAD = (
-    r"{ .reg .b32 target; add.s32 target, \4, skew; @multicast bra.uni many; "
-    r"@\1 \2::cluster\3 [target], \5, [landed]; bra.uni done; "
-    r"many: @\1 \2::cluster\3.multicast::cluster [target], \5, [landed], receivers; done: }"
-)
+_LOAD = r"(@%\w+ cp\.async\.bulk\.tensor\.\dd\.shared)::\w+(\S*) \[(%\w+)\], (\[[^]]*\]), \[%\w+\];"
 _PREFETCH = "{{ .reg .b64 map; mov.b64 map, {}; cvta.param.u64 map, map; @p prefetch.tensormap [map]; }}"
-_JOIN = (
-    "{{ .reg .pred p; .reg .b32 x; mov.b32 x, %tid.x; shr.u32 x, x, 5; shfl.sync.idx.b32 x, x, 0, 31, -1; "
-    "setp.ge.u32 p, x, {warps}; @p barrier.cluster.arrive.relaxed.aligned; }}"
-)
+# The assembler would work out shared memory's address anew at each use, which is slow, were it not for the `redux`.
+_OPENING = """
+    .reg .b32 group, landed, skew, shared_start; .reg .b16 receivers; .reg .pred alone;
+    mov.u32 shared_start, global_smem; redux.sync.max.u32 shared_start, shared_start, -1;
+"""
 _FP8 = ".f32.e4m3.e4m3"
 _S8 = "mma.sync.aligned.m16n8k32.row.col.satfinite.s32.s8.s8.s32"
 _BITS = "mma.sync.aligned.m16n8k256.row.col.s32.b1.b1.s32"
@@ -54,8 +50,8 @@ def rewrite(ptx: str, kernel: Kernel) -> str:
         ptx = _replace_all(ptx, *_integer_rule(ptx, kernel.instruction, kernel.gpu))
     if kernel.width:
         ptx = _replace_all(ptx, _WGMMA, functools.partial(_narrowed, kernel.width))
-    if kernel.reserved_shared:
-        ptx = _with_routed_loads(ptx, kernel)
+    if kernel.warp_groups > 1:
+        ptx = _with_roles(ptx, kernel)
     if kernel.streaming_stores:
         ptx = re.sub(r"(cp\.async\.bulk\.tensor\S*\.bulk_group)([^;]*);", rf"\1.L2::cache_hint\2, {_EVICT_FIRST};", ptx)
     return ptx
@@ -68,15 +64,25 @@ def _replace_all(ptx: str, pattern: str, replacement: Replacement, every: str = 
     return rewritten
 
 
-def _with_routed_loads(ptx: str, kernel: Kernel) -> str:
-    directive, opening = "", ".reg .b32 landed, skew; .reg .b16 receivers; .reg .pred multicast;"
-    if kernel.cluster > 1:  # every warp must join, and those of the other roles run none of the kernel's code so early
-        directive = f".explicitcluster\n.reqnctapercluster {kernel.cluster}\n"
-        opening += _JOIN.format(warps=kernel.warps)
-    ptx = _replace_all(ptx, r"(?s)(\.entry .*?\n)\{\n", rf"\1{directive}{{\n{opening}\n", r"\.entry ")
+def _with_roles(ptx: str, kernel: Kernel) -> str:
+    """Each group of four warps gets thread indices and a barrier of its own, and loads get their further operands."""
+    launch = f".reqntid {32 * kernel.warps * kernel.warp_groups}\n"
+    launch += f".explicitcluster\n.reqnctapercluster {kernel.cluster}\n" * (kernel.cluster > 1)
+    ptx = _replace_all(ptx, r"(?s)\.reqntid 128\n(.*?\{\n)", rf"{launch}\1{_OPENING}", r"\.entry ")
+    ptx = re.sub(r"(mov\.b32\s+%r\d+), global_smem;", r"\1, shared_start;", ptx)
+    ptx = _replace_all(ptx, r"mov\.u32\s+(%r\d+), %tid\.x;", r"\g<0> and.b32 \1, \1, 127;", r"u32\s+\S+, %tid|%warpid")
+    ptx = _replace_all(ptx, r"bar\.sync\s+0;", "@!alone bar.sync group, 128;", r"\bbar(rier)?(\.cta)?\.sync\S*\s+\d")
     prefetches = (_PREFETCH.format(name) for name in re.findall(r"\.param \.align 64 \.b8 (\w+)\[128\]", ptx))
     ptx = ptx.replace("//! prefetch descriptors", "".join(prefetches)).replace("//!", "")
-    return _replace_all(ptx, _LOAD, _ROUTED_LOAD, r"bulk\.tensor\.\dd\.shared")
+    return _replace_all(ptx, _LOAD, _routed, r"bulk\.tensor\.\dd\.shared")
+
+
+def _routed(load: re.Match[str]) -> str:
+    name, options, target, source = load.groups()
+    multicast = load.string.rfind("// multicast", 0, load.start()) > load.string.rfind("// unicast", 0, load.start())
+    cast, receivers = (".multicast::cluster", ", receivers") if multicast else ("", "")
+    statement = f"@p {name.split()[1]}::cluster{options}{cast} [target], {source}, [landed]{receivers};"
+    return f"{{ .reg .pred p; .reg .b32 target; add.s32 target, {target}, skew; elect.sync _|p, -1; {statement} }}"
 
 
 def _integer_rule(ptx: str, instruction: Instruction, gpu: int) -> tuple[str, Replacement]:

@@ -59,7 +59,9 @@ def _side_stream(ordinal: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(ordinal)
 
 
-def _replay_in_turn(contenders: Mapping[Name, Calls], before: Calls, rounds: int, replay_us: float) -> dict[Name, Timing]:
+def _replay_in_turn(
+    contenders: Mapping[Name, Calls], before: Calls, rounds: int, replay_us: float
+) -> dict[Name, Timing]:
     pool = torch.cuda.graph_pool_handle()  # shared, as the graphs never overlap and nobody reads their results
     graphs = [_fill_graph(calls, before, pool, replay_us) for calls in contenders.values()]
     graphs += [(_capture([call] * _ALONE, pool), _ALONE) for call in before]

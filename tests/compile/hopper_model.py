@@ -4,6 +4,7 @@ Each role of each block of a cluster is a thread. Products and stores take effec
 them, so that reusing a buffer too early gives a wrong result. Layouts are ignored: the compiler checks those.
 """
 
+import collections
 import functools
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -62,6 +63,9 @@ class Shared:
         assert values.dtype == self.dtype
         self.data[...] = values.handle.data
 
+    def _keep_alive(self):
+        pass
+
     def load(self, layout):
         return tensor(self.data.copy(), self.dtype)
 
@@ -69,7 +73,8 @@ class Shared:
 class Cluster:
     def __init__(self, first, kernel):
         self.first, self.size, self.reserved = first, kernel.cluster, kernel.reserved_shared
-        self.memory, self.barriers, self.inboxes, self.joined, self.ended = {}, {}, {}, set(), set()
+        self.memory, self.barriers, self.inboxes, self.ended = {}, {}, {}, set()
+        self.threads, self.meetings = 128 * kernel.warp_groups * kernel.cluster, collections.Counter()
 
     def buffer(self, key, shape, dtype):
         fresh = Shared(np.full([self.size, *map(integer, shape)], 0x7F, interpreter._get_np_dtype(dtype)), dtype)
@@ -114,10 +119,13 @@ def wait(barrier, phase):
     wait_until(lambda: state.phase != phase)
 
 
-def publish(to_cluster):
+def attend(meeting, threads=0, wait=False):
+    """A barrier that is used once."""
     with changed:
-        role.cluster.joined.add(role.rank)
+        role.cluster.meetings[meeting] += 32 * role.warps
         changed.notify_all()
+    if wait:
+        wait_until(lambda: role.cluster.meetings[meeting] == threads)
 
 
 def route(barrier, blocks, first):
@@ -129,13 +137,15 @@ def send(values, block, address, barrier):
     nbytes = values.handle.data.nbytes
     assert -role.cluster.reserved <= integer(address) <= integer(barrier) - nbytes
     role.cluster.inboxes[integer(block), integer(address)] = values
-    signal(integer(block), barrier, nbytes=-nbytes)
+    if integer(block) != role.rank:
+        signal(integer(block), barrier, nbytes=-nbytes)
 
 
 class TensorMap:
-    def __init__(self, address, dtype, shape, strides, block, round_tf32=False):
-        self.address, self.dtype, self.block, self.round_tf32 = address, dtype, list(block), round_tf32
+    def __init__(self, address, dtype, shape, strides, block, lines=0, round_tf32=False):
+        self.address, self.dtype, self.block_shape, self.round_tf32 = address, dtype, list(block), round_tf32
         self.shape = [our_interpreter._scalar(integer(size), np.int32, "i32") for size in shape]
+        self.box_shape = [1, 1, lines or block[2], block[3]]
         self.size = dtype.primitive_bitwidth // 8
         self.strides, self.layout = (
             [our_interpreter._scalar(integer(stride), np.int64, "i64") for stride in strides],
@@ -143,16 +153,19 @@ class TensorMap:
         )
         self.steps = [integer(stride) * self.size for stride in strides]
         assert address % 16 == 0 and all(0 < stride < 2**40 and stride % 16 == 0 for stride in self.steps[:-1])
-        assert min(map(integer, shape)) > 0 and max(self.block) <= 256
+        assert min(map(integer, shape)) > 0 and max(self.box_shape) <= 256
 
     def box(self, corner, tile):
-        assert list(tile.shape) == self.block and integer(corner[-1]) * self.size % 16 == 0
-        at = [index + integer(start) for index, start in zip(np.indices(self.block), corner, strict=True)]
+        assert list(tile.shape) == self.box_shape and integer(corner[-1]) * self.size % 16 == 0
+        at = [index + integer(start) for index, start in zip(np.indices(self.box_shape), corner, strict=True)]
         inside = np.all([(index >= 0) & (index < integer(size)) for index, size in zip(at, self.shape, strict=True)], 0)
         return (self.address + sum(map(np.multiply, at, self.steps))).astype(np.uint64), inside
 
 
 def load(descriptor, corner, tile, stand_in):
+    copies = np.lib.stride_tricks.as_strided(tile.copies, (role.cluster.size, *descriptor.box_shape))
+    assert list(tile.shape) == descriptor.block_shape
+    tile = Shared(copies, tile.dtype)
     data = interpreter._interpreter.load(*descriptor.box(corner, tile), np.zeros_like(tile.data), tile.data.dtype)
     if descriptor.round_tf32:
         data = np.where(np.isnan(data), data, (data.view(np.int32) + 0x1000).view(np.float32))
@@ -198,23 +211,19 @@ def in_threads(calls):
             future.result()
 
 
-def specialize(roles, worker_num_warps, worker_num_regs):
-    def play(block, warps, function, arguments):
-        vars(role).update(block, warps=warps, stores=[], products=[])
+def interpret(launch, slots):
+    def play(cluster, rank, warp):
+        warps = 4 if warp < producer else 1
+        vars(role).update(cluster=cluster, rank=rank, warp=warp, warps=warps, allocations=0, stores=[], products=[])
         with np.errstate(all="ignore"):
             function(*arguments)
         assert not role.stores and not role.products
 
-    in_threads([(play, vars(role), warps, *x) for warps, x in zip([4, *worker_num_warps], roles, strict=True)])
-
-
-def interpret(launch, slots):
     def run_block(cluster, rank):
-        vars(role).update(cluster=cluster, rank=rank, allocations=0)
-        function(*arguments)
+        in_threads([(play, cluster, rank, warp) for warp in (*range(0, producer, 4), *range(producer, producer + 4))])
         cluster.ended.add(rank)
 
-    function = launch.kernel.function.resolve()
+    function, producer = launch.kernel.function.resolve(), 4 * (launch.kernel.warp_groups - 1)
     arguments = map_leaves(functools.partial(our_interpreter._value, slots), launch.kernel.arguments)
     assert launch.blocks % launch.kernel.cluster == 0
     with our_interpreter.interpreting(launch.kernel.instruction):
@@ -222,15 +231,6 @@ def interpret(launch, slots):
         for first in range(0, launch.blocks, launch.kernel.cluster):
             cluster = Cluster(first, launch.kernel)
             in_threads([(run_block, cluster, rank) for rank in range(cluster.size)])
-
-
-class EveryWarp:
-    """The model runs the work of a role's warps in one thread."""
-
-    __hash__ = None
-
-    def __eq__(self, other):
-        return True
 
 
 def install(monkeypatch):
@@ -242,7 +242,9 @@ def install(monkeypatch):
         dtype = tl.str_to_ty(compiler._DESCRIPTOR_TYPES[argument.dtype], None)
         assert argument.dtype == torch.float32 or not argument.round_tf32
         address = slots[argument.place.slot] + argument.place.offset
-        return TensorMap(address, dtype, argument.shape, argument.strides, argument.block, argument.round_tf32)
+        return TensorMap(
+            address, dtype, argument.shape, argument.strides, argument.block, argument.lines, argument.round_tf32
+        )
 
     def nothing(*args, **kwargs):
         return None
@@ -264,15 +266,19 @@ def install(monkeypatch):
             "inline_asm_elementwise": lambda text, constraints, inputs, *rest: inputs[0],  # a copy
             "convert_layout": lambda values, layout, assert_trivial: values,
             "allocate_shared_memory": allocate,
-            "warp_specialize": specialize,
         },
         primitives: {
             "reserved": lambda nbytes: our_interpreter._scalar(-integer(nbytes), np.int32, "i32"),
-            "warp_index": EveryWarp,
-            "prefetch_descriptors": nothing,
+            "warp_index": lambda: our_interpreter._scalar(role.warp, np.int32, "i32"),
+            **dict.fromkeys(("become_consumer", "become_producer", "prefetch_descriptors"), nothing),
+            **dict.fromkeys(("publish_barriers", "clear", "lock", "unlock", "sync_warps"), nothing),
             "init": init,
-            "publish_barriers": publish,
-            "wait_for_cluster": lambda: wait_until(lambda: len(role.cluster.joined) == role.cluster.size),
+            "signal_meeting": lambda name, threads: attend((role.rank, integer(name))),
+            "wait_at_meeting": lambda name, threads: attend((role.rank, integer(name)), threads, wait=True),
+            "join_cluster": lambda blocks: attend("cluster"),
+            "wait_for_cluster": lambda blocks: wait_until(
+                lambda: blocks == 1 or role.cluster.meetings["cluster"] == role.cluster.threads
+            ),
             "wait": wait,
             "expect": lambda barrier, nbytes: signal(role.rank, barrier, role.warps, role.warps * integer(nbytes)),
             "arrive": lambda barrier: signal(role.rank, barrier, role.warps),
@@ -283,7 +289,6 @@ def install(monkeypatch):
             "send": send,
             "receive": lambda like, address: role.cluster.inboxes[role.rank, integer(address)],
             "async_store": store,
-            "sync_warps": nothing,
         },
         type(interpreter.interpreter_builder): {
             "create_get_program_id": lambda builder, axis: TensorHandle(

@@ -8,6 +8,8 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ..addressing import select_matrix
 from ..parameters import RAGGED_ROWS, Matrix, Work
+from . import primitives
+from .pipeline import LOCK, barrier
 
 
 class Origin(NamedTuple):
@@ -36,8 +38,13 @@ def tensor_origin(descriptor: tma.tensor_descriptor, work: Work, end: gl.tensor,
         return Origin(work.outer, work.batch, 0)
     else:
         # A matrix that all batches share has a single entry.
-        outer, batch = gl.minimum(work.outer, descriptor.shape[0] - 1), gl.minimum(work.batch, descriptor.shape[1] - 1)
-        return Origin(outer, batch, 0)
+        return Origin(_at_most(work.outer, descriptor.shape[0] - 1), _at_most(work.batch, descriptor.shape[1] - 1), 0)
+
+
+@gluon.jit
+def _at_most(index: gl.tensor, last: gl.tensor) -> gl.tensor:
+    """Unsigned, so that the compiler can drop it for an index of 0."""
+    return gl.minimum(index.to(gl.uint32), last.to(gl.uint32)).to(gl.int32)
 
 
 @gluon.jit
@@ -77,9 +84,11 @@ def describe(
     """A descriptor that fits, written to the block's scratch memory over the last one that this caller made."""
     base = base.to(gl.pointer_type(old.dtype))
     shape = [old.shape[0], old.shape[1], gl.maximum(lines, RAGGED_ROWS), gl.maximum(length, 1)]
-    return tma.make_tensor_descriptor(
-        base, shape, [old.strides[0], old.strides[1], _leading(matrix, work), 1], block, old.layout
-    )
+    strides = [old.strides[0], old.strides[1], _leading(matrix, work), 1]
+    primitives.lock(barrier(LOCK, 0))  # Triton builds every role's in the same shared memory
+    made = tma.make_tensor_descriptor(base, shape, strides, block, old.layout)
+    primitives.unlock(barrier(LOCK, 0))
+    return made
 
 
 @gluon.jit

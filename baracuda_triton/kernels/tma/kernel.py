@@ -12,9 +12,11 @@ from . import primitives
 from .descriptors import array_origin, describe, fits, tensor_origin
 from .layouts import accumulator_layout, shared_layout
 from .main_loop import consume_tile
-from .pipeline import TURN, barrier, own_tiles, set_up_barriers
+from .pipeline import TURN, barrier, own_tiles, set_up_barriers, wait_for_barriers
 from .producer import produce
 from .store import early_vectors, write_part, write_sum_of_slices
+
+_PRODUCER_REGISTERS = gl.constexpr(40)
 
 
 @gluon.jit
@@ -30,34 +32,33 @@ def tma_gemm(
     spec: gl.constexpr,
 ) -> None:
     """`descriptors` has one for each of the epilogue's outputs, or None where TMA cannot store it."""
-    prefetch(pdl)
-    set_up_barriers(spec)
     lhs = _buffers(spec.stages * spec.parts, gl.constexpr(spec.lhs_stage), b.dtype if spec.swap else a.dtype)
     rhs = _buffers(spec.rhs_buffers, gl.constexpr(spec.rhs_stage), a.dtype if spec.swap else b.dtype)
     pipeline = Pipeline(lhs, rhs, gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout()))
     stored: gl.constexpr = epilogue.outputs[0].matrix.address.dtype.element_ty
     staging = _buffers(2 * spec.consumers, gl.constexpr(spec.d_block), stored)
 
-    # The first role runs on the kernel's own four warps, and gets the registers that the others leave.
-    if spec.consumers == 1:
-        gl.warp_specialize(
-            [
-                (consume, (arrays, scales, extent, epilogue, descriptors, pipeline, staging, 0, spec)),
-                (produce, (a, b, arrays, extent, pdl.lead, pipeline, spec)),
-            ],
-            worker_num_warps=[1],
-            worker_num_regs=[40],
-        )
+    warp = primitives.warp_index()
+    producer: gl.constexpr = 4 * spec.consumers
+    if warp >= producer:
+        primitives.become_producer(_PRODUCER_REGISTERS)
+        if warp == producer:
+            primitives.join_cluster(spec.cluster_size)
+            produce(a, b, arrays, extent, pdl.lead, pipeline, spec)
+        else:
+            set_up_barriers(spec)
+            primitives.join_cluster(spec.cluster_size)
+            prefetch(pdl, spec.threads - 32)
+            primitives.wait_for_cluster(spec.cluster_size)
     else:
-        gl.warp_specialize(
-            [
-                (consume, (arrays, scales, extent, epilogue, descriptors, pipeline, staging, 0, spec)),
-                (consume, (arrays, scales, extent, epilogue, descriptors, pipeline, staging, 1, spec)),
-                (produce, (a, b, arrays, extent, pdl.lead, pipeline, spec)),
-            ],
-            worker_num_warps=[4, 1],
-            worker_num_regs=[232, 40],
-        )
+        consumer = warp // 4 if spec.consumers > 1 else 0
+        primitives.join_cluster(spec.cluster_size)
+        primitives.become_consumer(consumer, 232 if spec.consumers > 1 else 216)
+        consume(arrays, scales, extent, epilogue, descriptors, pipeline, staging, consumer, spec)
+    # To Triton the roles are alternatives, so it would let one reuse another's memory.
+    lhs._keep_alive()
+    rhs._keep_alive()
+    staging._keep_alive()
 
 
 @gluon.jit
@@ -74,12 +75,13 @@ def consume(
     descriptors: gl.tuple,
     pipeline: Pipeline,
     staging: gl.shared_memory_descriptor,
-    consumer: gl.constexpr,
+    consumer: gl.tensor,
     spec: gl.constexpr,
 ) -> None:
     """Work on this consumer's part of every tile of the block; in ping-pong, on the whole of every other tile."""
-    part: gl.constexpr = 0 if spec.pingpong else consumer
-    first, tiles, stride, lanes = own_tiles(extent, 4, spec)
+    wait_for_barriers(False, spec)
+    part = 0 if spec.pingpong else consumer
+    first, tiles, stride, lanes = own_tiles(extent, spec)
     cursor = first_cursor()
     position = 0
     count = 0
@@ -97,9 +99,11 @@ def consume(
                     tma.store_wait(0)  # for the descriptor that is about to be overwritten
                     primitives.sync_warps()
                     block: gl.constexpr = gl.constexpr(spec.d_block)
-                    descriptors = (
-                        describe(descriptors[0], arrays.base, epilogue.outputs[0].matrix, work, rows, cols, block),
-                    )
+                    old, matrix = descriptors[0], epilogue.outputs[0].matrix
+                    if consumer == 0:  # each call has a place of its own in global memory
+                        descriptors = (describe(old, arrays.base, matrix, work, rows, cols, block),)
+                    else:
+                        descriptors = (describe(old, arrays.base, matrix, work, rows, cols, block),)
                 origin = array_origin(descriptors[0], arrays.base, epilogue.outputs[0].matrix, work, rows)
             share = shifted(work, 0 if spec.swap else part * spec.mma_m, part * spec.mma_m if spec.swap else 0)
             zeros = gl.full((spec.mma_m, spec.padded_n), 0, gl.float32, accumulator_layout(spec, pipeline.rhs.dtype))

@@ -33,6 +33,6 @@ def row_layout(cols: int, vector: int) -> gl.BlockedLayout:
 
 
 @gluon.constexpr_function
-def lanes_layout(lanes: int, warps: int) -> gl.BlockedLayout:
+def lanes_layout(lanes: int) -> gl.BlockedLayout:
     """Every warp holds all the lanes, so that a search for a group needs no barrier."""
-    return gl.BlockedLayout([lanes // 32], [32], [warps], [0])
+    return gl.BlockedLayout([lanes // 32], [32], [4], [0])

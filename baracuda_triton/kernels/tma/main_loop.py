@@ -20,7 +20,7 @@ def consume_tile(
     scales: Matrix,
     work: Work,
     first: gl.tensor,
-    consumer: gl.constexpr,
+    consumer: gl.tensor,
     spec: gl.constexpr,
 ) -> gl.tensor:
     """A consumer's part of a tile, from the block's `first`th step on.
@@ -41,7 +41,7 @@ def consume_tile(
 
 @gluon.jit
 def _overlapped(
-    zeros: gl.tensor, pipeline: Pipeline, work: Work, first: gl.tensor, consumer: gl.constexpr, spec: gl.constexpr
+    zeros: gl.tensor, pipeline: Pipeline, work: Work, first: gl.tensor, consumer: gl.tensor, spec: gl.constexpr
 ) -> gl.tensor:
     """One product stays in flight, so it is the stage before that comes free. The first overwrites `zeros`."""
     stage, phase = place_of(first, spec)
@@ -66,7 +66,7 @@ def _one_at_a_time(
     scales: Matrix,
     work: Work,
     first: gl.tensor,
-    consumer: gl.constexpr,
+    consumer: gl.tensor,
     spec: gl.constexpr,
 ) -> gl.tensor:
     """For steps with work of their own in registers. Another warp group keeps the tensor cores busy meanwhile."""
@@ -91,7 +91,7 @@ def _one_at_a_time(
 
 @gluon.jit
 def _without_tensor_cores(
-    acc: gl.tensor, pipeline: Pipeline, work: Work, first: gl.tensor, consumer: gl.constexpr, spec: gl.constexpr
+    acc: gl.tensor, pipeline: Pipeline, work: Work, first: gl.tensor, consumer: gl.tensor, spec: gl.constexpr
 ) -> gl.tensor:
     """IEEE f32 multiply-adds."""
     layout: gl.constexpr = acc.type.layout
@@ -107,14 +107,14 @@ def _without_tensor_cores(
 
 
 @gluon.jit
-def _pass_turn(consumer: gl.constexpr, spec: gl.constexpr) -> None:
+def _pass_turn(consumer: gl.tensor, spec: gl.constexpr) -> None:
     if spec.pingpong:
         primitives.arrive(barrier(TURN, 1 - consumer))
 
 
 @gluon.jit
 def _operands(
-    pipeline: Pipeline, stage: gl.tensor, phase: gl.tensor, consumer: gl.constexpr, spec: gl.constexpr
+    pipeline: Pipeline, stage: gl.tensor, phase: gl.tensor, consumer: gl.tensor, spec: gl.constexpr
 ) -> gl.tuple:
     """The M-side and N-side tiles of a stage, once it has landed."""
     primitives.wait(barrier(FULL, stage), phase)

@@ -16,6 +16,8 @@ from .layouts import lanes_layout
 FULL = gl.constexpr(0)  # the stage has landed
 EMPTY = gl.constexpr(MOST_STAGES)  # it has been multiplied, in every block that this one loads it for
 TURN = gl.constexpr(2 * MOST_STAGES)  # the consumer may start its tile in ping-pong, or add up its slices of K
+LOCK = gl.constexpr(2 * MOST_STAGES + 2)  # no barrier: a role holds it while it makes a descriptor
+_WITH_PRODUCER, _WITH_CONSUMERS = gl.constexpr(2), gl.constexpr(3)  # 0 and 1 are the consumers' own
 
 
 @gluon.jit
@@ -25,21 +27,32 @@ def barrier(kind: gl.constexpr, index: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def set_up_barriers(spec: gl.constexpr) -> None:
-    """Each warp takes a share, as the first load waits for this."""
-    warp = primitives.warp_index()
-    if warp == 1:
-        primitives.prefetch_descriptors()
-        for consumer in gl.static_range(gl.constexpr(spec.consumers if spec.pingpong or spec.cluster_k > 1 else 0)):
-            primitives.init(barrier(TURN, consumer), 4)
-    if warp == 2:
+    """For the three warps beside the producer, which meanwhile finds its first tile."""
+    warp = primitives.warp_index() % 4
+    if warp < 2:
         for stage in gl.static_range(gl.constexpr(spec.stages)):
             primitives.init(barrier(FULL, stage), 1)
-    if warp == 3:
+    if warp % 2 == 0:
         for stage in gl.static_range(gl.constexpr(spec.stages)):
             loads_a, loads_b = loads_stage(stage, spec)
             blocks = 1 + gl.where(loads_a, spec.cluster_n - 1, 0) + gl.where(loads_b, spec.cluster_m - 1, 0)
             primitives.init(barrier(EMPTY, stage), 4 * spec.parts * blocks)
-    primitives.publish_barriers(spec.cluster_size > 1)
+    if warp > 2:
+        primitives.prefetch_descriptors()
+        for consumer in gl.static_range(gl.constexpr(spec.consumers if spec.pingpong or spec.cluster_k > 1 else 0)):
+            primitives.init(barrier(TURN, consumer), 4)
+        if spec.grouping == "table":
+            primitives.clear(barrier(LOCK, 0))
+    primitives.publish_barriers()
+    primitives.signal_meeting(_WITH_PRODUCER, 128)
+    primitives.signal_meeting(_WITH_CONSUMERS, spec.threads - 32)
+
+
+@gluon.jit
+def wait_for_barriers(is_producer: gl.constexpr, spec: gl.constexpr) -> None:
+    primitives.wait_at_meeting(
+        _WITH_PRODUCER if is_producer else _WITH_CONSUMERS, 128 if is_producer else spec.threads - 32
+    )
 
 
 @gluon.jit
@@ -87,10 +100,10 @@ def advance(stage: gl.tensor, phase: gl.tensor, spec: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def own_tiles(extent: Extent, warps: gl.constexpr, spec: gl.constexpr) -> gl.tuple:
+def own_tiles(extent: Extent, spec: gl.constexpr) -> gl.tuple:
     """The range of the cluster's tiles, and lanes for `locate`. Each search resumes the last, so 32 will do."""
     if spec.grouping != "none":
         wait_for_previous(spec)  # which may be writing the groups' sizes
-    tiles = count_tiles(extent, gl.arange(0, LANES, lanes_layout(LANES, warps)), spec)
+    tiles = count_tiles(extent, gl.arange(0, LANES, lanes_layout(LANES)), spec)
     first, step = gl.program_id(0) // spec.cluster_size, gl.num_programs(0) // spec.cluster_size
-    return first, tiles, step, gl.arange(0, 32, lanes_layout(32, warps))
+    return first, tiles, step, gl.arange(0, 32, lanes_layout(32))

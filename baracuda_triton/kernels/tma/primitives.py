@@ -1,8 +1,9 @@
-"""Hopper's barriers and clusters, in PTX. Gluon has no clusters before Triton 3.7, and stops a whole warp group
-round each of its own barrier calls.
+"""Hopper's warp roles, barriers and clusters, in PTX. Gluon has no clusters before Triton 3.7, stops a whole warp
+group round each of its barrier calls, and takes half a microsecond to hand out roles.
 
-Addresses lie in shared memory that the launch reserves after Triton's. A line that starts with `//!` sets a register
-of `runtime/ptx.py`, through which it gives Gluon's loads and products the operands that they lack.
+The kernel is compiled for four warps and launched with more: `runtime/ptx.py` makes each group of four a block of its
+own to Triton's code. Lines that start with `//!` set registers that it adds for that, and for the operands that Gluon's
+loads and products lack. Addresses lie in shared memory that the launch reserves after Triton's.
 """
 
 from triton.experimental import gluon
@@ -13,6 +14,8 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
 async_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 _async_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+
+_FIRST_THREAD = gl.constexpr("mov.b32 x, %tid.x; and.b32 x, x, 127; setp.eq.s32 p, x, 0; ")
 
 
 @gluon.jit
@@ -27,6 +30,17 @@ def warp_index() -> gl.tensor:
     """The shuffle tells the assembler that all of a warp's threads agree."""
     index: gl.constexpr = "mov.b32 $0, %tid.x; shr.u32 $0, $0, 5; shfl.sync.idx.b32 $0, $0, 0, 31, -1;"
     return gl.inline_asm_elementwise(index, "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def become_consumer(index: gl.tensor, registers: gl.constexpr) -> None:
+    _execute("\n//! mov.b32 group, $1; mov.pred alone, 0;\n" + _with_registers("inc", registers), (index,))
+
+
+@gluon.jit
+def become_producer(registers: gl.constexpr) -> None:
+    """For a whole warp group, whose warps then each work alone."""
+    _execute("\n//! mov.pred alone, 1;\n" + _with_registers("dec", registers), ())
 
 
 @gluon.jit
@@ -65,25 +79,61 @@ def expect(barrier: gl.tensor, nbytes: gl.tensor) -> None:
 
 
 @gluon.jit
-def publish_barriers(to_cluster: gl.constexpr) -> None:
-    """Say that this block's barriers are set up. The warps that Triton adds for other roles say so as they start."""
+def publish_barriers() -> None:
     _execute("fence.mbarrier_init.release.cluster;", ())
-    if to_cluster:
+
+
+@gluon.jit
+def signal_meeting(name: gl.constexpr, threads: gl.constexpr) -> None:
+    """A hardware barrier, which needs no setting up. `threads` counts those that signal and those that wait."""
+    _execute("barrier.arrive $1, $2;", (name, threads))
+
+
+@gluon.jit
+def wait_at_meeting(name: gl.constexpr, threads: gl.constexpr) -> None:
+    _execute("barrier.sync $1, $2;", (name, threads))
+
+
+@gluon.jit
+def clear(address: gl.tensor) -> None:
+    _execute("st.shared.b32 [$1], 0;", (address,))
+
+
+@gluon.jit
+def lock(address: gl.tensor) -> None:
+    """For a role, whose first thread holds it."""
+    spin: gl.constexpr = (
+        "@!p bra held; again: atom.acquire.cta.shared.exch.b32 x, [$1], 1; setp.ne.s32 p, x, 0; @p bra again; held:"
+    )
+    _execute(_FIRST_THREAD + spin, (address,))
+    sync_warps()
+
+
+@gluon.jit
+def unlock(address: gl.tensor) -> None:
+    _execute("bar.warp.sync -1; " + _FIRST_THREAD + "@p st.release.cta.shared.b32 [$1], 0;", (address,))
+
+
+@gluon.jit
+def join_cluster(blocks: gl.constexpr) -> None:
+    """Every warp does this once, when it has no barriers left to set up."""
+    if blocks > 1:
         _execute("barrier.cluster.arrive.relaxed.aligned;", ())
 
 
 @gluon.jit
-def wait_for_cluster() -> None:
+def wait_for_cluster(blocks: gl.constexpr) -> None:
     """A warp may do this once."""
-    _execute("barrier.cluster.wait.aligned;", ())
+    if blocks > 1:
+        _execute("barrier.cluster.wait.aligned;", ())
 
 
 @gluon.jit
 def route_loads(barrier: gl.tensor, blocks: gl.constexpr, first: gl.tensor) -> None:
     """The barrier that the next loads signal. Unless `blocks` is 1, it is a mask of those to multicast to, from
     the cluster's `first` on."""
-    text: gl.constexpr = "mov.b32 landed, $1; cvt.u16.u32 receivers, $2; setp.ne.s32 multicast, $3, 1; mov.b32 skew, 0;"
-    _execute("\n//! " + text + "\n", (barrier, blocks << first, blocks))
+    setting: gl.constexpr = "mov.b32 landed, $1; cvt.u16.u32 receivers, $2; mov.b32 skew, 0;"
+    _execute("\n//! " + setting + (" // multicast\n" if blocks > 1 else " // unicast\n"), (barrier, blocks << first))
 
 
 @gluon.jit
@@ -103,7 +153,7 @@ def load(
 
 @gluon.jit
 def send(values: gl.tensor, block: gl.tensor, address: gl.tensor, barrier: gl.tensor) -> None:
-    """Write a warp group's 32-bit values to another block's shared memory, and signal its barrier."""
+    """Write a warp group's 32-bit values to a block's shared memory. If it is another's, signal its barrier."""
     count: gl.constexpr = values.numel // 128
     operands = [values, block, address, barrier]
     gl.inline_asm_elementwise(_sending(count), _registers(count, 4 * count), operands, gl.int32, False, count)
@@ -124,6 +174,11 @@ def _execute(text: gl.constexpr, operands: gl.tuple) -> None:
 
 
 @gluon.constexpr_function
+def _with_registers(change: str, count: int) -> str:
+    return f"setmaxnreg.{change}.sync.aligned.u32 {count};"
+
+
+@gluon.constexpr_function
 def _registers(outputs: int, inputs: int) -> str:
     return ",".join(["=r"] * outputs + ["r"] * inputs)
 
@@ -133,8 +188,13 @@ def _sending(count: int) -> str:
     """The operands are `count` of each: unused results, values, blocks, addresses and barriers."""
     store = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
     remote = f"mapa.shared::cluster.u32 x, x, ${2 * count}; mapa.shared::cluster.u32 y, ${4 * count}, ${2 * count};"
-    stores = (f"{store} [x + {512 * i}], {_four(count + i)}, [y];" for i in range(0, count, 4))
-    return f"{{ {_own_vector(3 * count)} {remote} {' '.join(stores)} }}"
+    places = [f"[x + {512 * i}], {_four(count + i)}" for i in range(0, count, 4)]
+    near, far = (
+        "".join(f"@p st.shared.v4.b32 {x}; " for x in places),
+        "".join(f"@!p {store} {x}, [y]; " for x in places),
+    )
+    own = f".reg .pred p; mov.b32 y, %cluster_ctarank; setp.eq.s32 p, y, ${2 * count};"
+    return f"{{ {_own_vector(3 * count)} {own} {near} {remote} {far} }}"
 
 
 @gluon.constexpr_function

@@ -10,7 +10,18 @@ from ..pdl import launch_dependents, wait_for_previous
 from ..schedule import ceil_div, first_cursor, locate, place_in_cluster
 from . import primitives
 from .descriptors import array_origin, corner, describe, fits, tensor_origin
-from .pipeline import EMPTY, FULL, advance, barrier, block_at, loads_stage, own_tiles, place_of, rhs_of
+from .pipeline import (
+    EMPTY,
+    FULL,
+    advance,
+    barrier,
+    block_at,
+    loads_stage,
+    own_tiles,
+    place_of,
+    rhs_of,
+    wait_for_barriers,
+)
 
 
 @gluon.jit
@@ -24,7 +35,9 @@ def produce(
     spec: gl.constexpr,
 ) -> None:
     """Dependents may launch when `lead` steps are left to load."""
-    first, tiles, stride, lanes = own_tiles(extent, 1, spec)
+    first, tiles, stride, lanes = own_tiles(extent, spec)
+    if arrays is not None:
+        wait_for_barriers(True, spec)
     cursor = first_cursor()
     position = 0
     stage, phase = place_of(position, spec)
@@ -47,10 +60,12 @@ def produce(
         steps = ceil_div(work.depth, spec.tile_k)
         signal_at = gl.where(tiles - tile <= stride, gl.maximum(steps - 1 - lead, 0), -1)
         for step in range(steps):
-            primitives.wait(barrier(EMPTY, stage), phase ^ 1)
-            if position == 0:  # as late as can be: all that the first load needs is worked out
-                if spec.multicasts:
-                    primitives.wait_for_cluster()
+            if position >= spec.stages:
+                primitives.wait(barrier(EMPTY, stage), phase ^ 1)
+            elif position == 0:  # as late as can be: all that the first load needs is worked out
+                if arrays is None:
+                    wait_for_barriers(True, spec)
+                primitives.wait_for_cluster(spec.cluster_m * spec.cluster_n)
                 wait_for_previous(spec)
             _fill((a, a_origin), (b, b_origin), work, work.k + step * spec.tile_k, pipeline, stage, spec)
             if step == signal_at:
@@ -103,7 +118,7 @@ def _load_lhs(
     k_major: gl.constexpr,
     spec: gl.constexpr,
 ) -> None:
-    for part in gl.static_range(gl.constexpr(spec.parts)):
+    for part in gl.static_range(0, gl.constexpr(spec.parts), gl.constexpr(spec.lhs_lines // spec.mma_m)):
         _load(source, line + part * spec.mma_m, k, pipeline.lhs.index(stage * spec.parts + part), pipeline, k_major)
 
 
@@ -119,14 +134,10 @@ def _load_rhs(
 ) -> None:
     """With gating, the second half of the boxes start at the line `up`."""
     rhs = rhs_of(pipeline, stage, spec)
-    for box in gl.static_range(gl.constexpr(spec.rhs_boxes)):
-        target = (
-            rhs.slice(box * spec.rhs_box, spec.rhs_box, 2 if spec.rhs_k_major else 3)
-            if spec.rhs_box < spec.padded_n
-            else rhs
-        )
-        first = up - spec.tile_width if spec.gated and 2 * box >= spec.rhs_boxes else line
-        _load(source, first + box * spec.rhs_box, k, target, pipeline, spec.rhs_k_major)
+    for start in gl.static_range(0, gl.constexpr(spec.mma_n), gl.constexpr(spec.rhs_lines)):
+        target = rhs.slice(start, spec.rhs_box, 2 if spec.rhs_k_major else 3) if spec.rhs_box < spec.padded_n else rhs
+        first = up - spec.tile_width if spec.gated and start >= spec.tile_width else line
+        _load(source, first + start, k, target, pipeline, spec.rhs_k_major)
 
 
 @gluon.jit
@@ -140,6 +151,8 @@ def _load(
 ) -> None:
     """Rows or columns of the next group do no harm: they reach only results that are not stored."""
     descriptor, origin = source
-    primitives.load(
-        descriptor, corner(origin, line, k) if k_major else corner(origin, k, line), target, pipeline.stand_in
-    )
+    slow, fast = (line, k) if k_major else (k, line)
+    width: gl.constexpr = descriptor.block_shape[3]
+    for column in gl.static_range(0, gl.constexpr(target.shape[3]), width):
+        box = target.slice(column, width, 3) if width < target.shape[3] else target
+        primitives.load(descriptor, corner(origin, slow, fast + column), box, pipeline.stand_in)

@@ -34,7 +34,7 @@ def write_part(
     work: Work,
     staging: gl.shared_memory_descriptor,
     stores: gl.tensor,
-    consumer: gl.constexpr,
+    consumer: gl.tensor,
     spec: gl.constexpr,
 ) -> gl.tensor:
     """Evaluate and store a consumer's accumulator. `stores` counts its subtiles, to alternate the buffers."""
@@ -45,7 +45,7 @@ def write_part(
         if spec.loads_together:  # before the first barrier, so that they are all in flight
             subtile = _inputs(subtile, vectors[index] if spec.early_vectors else None, epilogue, work, index, spec)
         subtiles += (subtile,)
-    own: gl.constexpr = 2 * consumer
+    own = 2 * consumer
     if spec.loop_subtiles:
         for turn in range(len(subtiles)):
             subtile = pick(subtiles, turn, 0)
@@ -66,7 +66,7 @@ def write_sum_of_slices(
     origin: Origin,
     work: Work,
     staging: gl.shared_memory_descriptor,
-    consumer: gl.constexpr,
+    consumer: gl.tensor,
     spec: gl.constexpr,
 ) -> None:
     """A cluster's blocks each hold one slice of K. They deal the subtiles out, and each adds up its own in order."""
@@ -77,8 +77,8 @@ def write_sum_of_slices(
     # It holds, for each subtile and each half of that, every block's slice.
     inbox = primitives.reserved(BARRIER_BYTES + (1 + consumer) * spec.inbox_bytes)
     slices: gl.constexpr = spec.cluster_k * size
-    primitives.expect(arrived, ceil_div(spec.subtiles - own, spec.cluster_k) * (spec.halves * slices // 4))
-    primitives.wait_for_cluster()
+    primitives.expect(arrived, ceil_div(spec.subtiles - own, spec.cluster_k) * (spec.halves * (slices - size) // 4))
+    primitives.wait_for_cluster(spec.cluster_k)
     for half in gl.static_range(gl.constexpr(spec.halves)):
         for index in gl.static_range(gl.constexpr(spec.subtiles)):
             place = inbox + (index // spec.cluster_k * spec.halves + half) * slices + own * size
@@ -121,7 +121,7 @@ def _write_subtile(
     work: Work,
     index: gl.tensor,
     staging: gl.shared_memory_descriptor,
-    own: gl.constexpr,
+    own: gl.tensor,
     stores: gl.tensor,
     spec: gl.constexpr,
 ) -> gl.tensor:
