@@ -80,6 +80,7 @@ class MathPrecision(Kind):
     TF32 = "tf32"
     F32 = "f32"
     F32_SPLIT = "split"
+    F16X3 = "f16x3"
     F64 = "f64"
     INT8 = "int8"
     INT4 = "int4"

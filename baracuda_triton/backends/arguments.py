@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 
 from ..kernels.parameters import E4M3, E5M2, FROM_ARRAY, S4, U4, Extent, Matrix, Pdl
-from ..problem import ALIGNMENT, DECLARED, Device, Grouping, Layout, Problem, ceil_div, round_up
+from ..problem import ALIGNMENT, DECLARED, Device, Grouping, Layout, Problem
 from ..problem.operands import VECTORS
 from ..problem.overlap import Window
-from ..runtime.launch import Address, DeviceFunction, Instruction, Integer, Kernel, Launch, Place
+from ..runtime.launch import OVERLAPS, Address, DeviceFunction, Instruction, Integer, Kernel, Launch, Place, Scalar
 from ..runtime.tracing import if_at_most, minimum
 from ..types import ElementKind
 from .config import slice_count, slice_depth
@@ -29,8 +29,8 @@ _CODINGS = {torch.float8_e4m3fn: E4M3.value, torch.float8_e5m2: E5M2.value}
 _ACCUMULATORS = {torch.int32: "int32", torch.float32: "fp32", torch.float64: "fp64"}
 _LARGEST_32_BIT_STRIDE = 2**21  # times a tile's side, it still fits
 # Bytes, as measured. A longer prefetch holds up the loads that are needed first, or leaves L2 before it is used.
-_OF_BATCHES = 5_000_000  # whose first bytes are their first tiles
-_SMALL_OPERAND = 4_000_000  # is taken whole, since every block would wait for the same lines of it
+_OF_BATCHES = 2_500_000  # for each operand, whose first bytes are its first tiles
+_THIN = 256  # rows or columns. With more, the products hide memory's latency, and a prefetch of part only delays them.
 _LEAST_SHARE, _MOST_SHARE = 2048, 1 << 18
 # With more steps left, the next kernel's prefetch would compete with this one's loads.
 _LEAD, _AT_ONCE = 2, 1 << 30
@@ -122,32 +122,30 @@ def in_slices(extent: Extent, loop: MainLoop) -> Extent:
 
 
 def pdl_argument(loop: MainLoop, blocks: int, of_large_operands: int) -> Pdl | None:
-    """`of_large_operands` is how many bytes to prefetch of operands that are too large to take whole."""
+    """`of_large_operands` is how many bytes to prefetch of each, where a thin product is too large to take whole."""
     problem, a, b = loop.problem, loop.a.read, loop.b.read
     if not problem.device.has_pdl:
         return None
     # Operands that are being packed count as none.
     sizes = {x.name: _dense_bytes(problem, x.layout, x.rows, x.depth) * (x.place.slot == x.name) for x in (a, b)}
     total = sum(sizes.values())
-    batched = a.matrices > 1 and b.matrices > 1
-    for name, size in sizes.items():
-        share = size * (_OF_BATCHES if batched else of_large_operands) // if_at_most(total, 0, 1, total)
-        large = share if batched else if_at_most(size, _SMALL_OPERAND, size, share)
-        sizes[name] = if_at_most(total, PREFETCHED_WHOLE, size, large)
+    thin = if_at_most(minimum(problem.m, problem.n), _THIN, of_large_operands, 0)
+    most = if_at_most(total, PREFETCHED_WHOLE, total, _OF_BATCHES if a.matrices > 1 and b.matrices > 1 else thin)
+    sizes = {name: minimum(size, most) for name, size in sizes.items()}
     for name in VECTORS:
         if layout := getattr(problem, name):
             rows = problem.b_format.scale_rows(problem.k) if DECLARED[name].axes[0] == "s" else problem.m
             sizes[name] = minimum(_dense_bytes(problem, layout, rows, problem.n), PREFETCHED_WHOLE)
-    blocks = minimum(blocks, problem.device.sm_count)
+    shares = minimum(blocks, problem.device.sm_count) * _LEAST_SHARE
     spans = tuple(
         (
             Address(Place(slot), torch.uint8, aligned=False),
             Integer(size // ALIGNMENT * ALIGNMENT),
-            Integer(minimum(round_up(ceil_div(size, blocks), _LEAST_SHARE), _MOST_SHARE)),
+            Integer(minimum((size // shares + 1) * _LEAST_SHARE, _MOST_SHARE)),
         )
         for slot, size in sizes.items()
     )
-    return Pdl(spans, Integer(if_at_most(a.nbytes + b.nbytes, PREFETCHED_WHOLE, _AT_ONCE, _LEAD)))
+    return Pdl(spans, Scalar(OVERLAPS), Integer(if_at_most(a.nbytes + b.nbytes, PREFETCHED_WHOLE, _AT_ONCE, _LEAD)))
 
 
 def _dense_bytes(problem: Problem, layout: Layout, rows: int, columns: int) -> int:

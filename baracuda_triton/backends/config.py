@@ -20,7 +20,7 @@ class Config(NamedTuple):
     swap: bool = False  # multiply as D^T = B^T A^T, so that N is the MMA's M
     pingpong: bool = False  # two warp groups take turns on whole tiles, hiding each other's epilogue
     split: int = 1  # slices of K, summed in order by a second kernel
-    pack: bool = False  # first copy any operand that the main loop cannot read at full speed
+    pack: bool = False  # first copy any operand that the main loop cannot read at full speed; cut split f32 into parts
     # The blocks of a cluster. Along M they share B, and along N they share A. Along K they add up their slices.
     cluster_m: int = 1
     cluster_n: int = 1
@@ -66,7 +66,7 @@ def are_powers_of_two(*sizes: int) -> bool:
 
 def promotes(problem: Problem) -> bool:
     """Whether each step of K is summed apart, and then added to the accumulator outside the tensor core."""
-    return problem.arithmetic.math in (MathPrecision.FP8, MathPrecision.F32_SPLIT) or problem.b_format.scale_block > 0
+    return problem.arithmetic.math is MathPrecision.FP8 or bool(problem.split_f32 or problem.b_format.scale_block)
 
 
 def exact_depth(problem: Problem) -> int:

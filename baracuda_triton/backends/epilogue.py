@@ -14,6 +14,7 @@ class Results(NamedTuple):
     problem: Problem
     operands: dict[str, Located]  # by name
     final: bool  # else partial sums are stored as they are, added to `c` if there is one
+    roots: tuple[Located, ...] = ()  # f16x3: see `staging.line_scales`
 
     @property
     def d(self) -> Layout:
@@ -42,6 +43,8 @@ class Results(NamedTuple):
         vectors = {name: self.store_vector(name) for name, _ in self.outputs if staged}
         matrix = {name: matrix_argument(x, vector=vectors.get(name, 1)) for name, x in self.operands.items()}
         scaled = self.final and not problem.exact
+        if self.roots:
+            loading.append(_operation("unscale", 0, *map(matrix_argument, self.roots)))
         if "scale_a" in matrix:
             loading.append(_operation("multiply", factor=matrix["scale_a"]))
         if scaled:

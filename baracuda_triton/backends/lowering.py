@@ -5,15 +5,24 @@ from typing import Any
 from ..problem import SIZE_LIMIT, Format, Grouping, Operands, Problem, round_up
 from ..runtime.launch import Launch, Place
 from ..types import ElementKind, MathPrecision
-from . import pointer, tma
+from . import multistage, pointer, tma
+from .arguments import Located
 from .config import Config, exact_depth, promotes, slice_count, slice_depth, tile_count
 from .epilogue import final_results, partial_results
 from .interface import Backend
-from .passes import pack_launch, reduce_launch, rescue_launch
-from .staging import REGION_ALIGNMENT, SPLIT_PARTS, MainLoop, Staged, multiplicands, partial_sums
+from .passes import maxima_launch, pack_launch, reduce_launch, rescue_launch
+from .staging import (
+    REGION_ALIGNMENT,
+    SPLIT_PARTS,
+    UNREADABLE,
+    MainLoop,
+    Staged,
+    line_scales,
+    multiplicands,
+    partial_sums,
+)
 
-BACKENDS: dict[str, Backend] = {"tma": tma, "pointer": pointer}
-UNREADABLE = "that kernel cannot read these operands"
+BACKENDS: dict[str, Backend] = {"tma": tma, "pointer": pointer, "multistage": multistage}
 
 _FP8_RUN = 128  # values of K that Hopper may sum in its short fp8 accumulator
 
@@ -39,6 +48,8 @@ def obstacle_to(problem: Problem, config: Config) -> str | None:
         return "a slice of K would be empty, or its sum could overflow"
     if tile_count(problem, config) >= SIZE_LIMIT:
         return "there would be 2^31 tiles or more"
+    if problem.split_f32 and config.pack and SPLIT_PARTS * problem.k >= SIZE_LIMIT // 2:
+        return "K is too long to be cut into parts"
     if backend.shared_memory(loop) > problem.device.shared_memory:
         return f"it needs more than the {problem.device.shared_memory} bytes of shared memory that a block may use"
     return None
@@ -47,12 +58,14 @@ def obstacle_to(problem: Problem, config: Config) -> str | None:
 def fixed_obstacle(loop: MainLoop) -> str | None:
     """One that other sizes, or fewer stages, would not remove."""
     problem, config = loop.problem, loop.config
-    if loop.in_parts and problem.grouping is Grouping.DEPTH:
+    if problem.split_f32 and config.pack and problem.grouping is Grouping.DEPTH:
         return "groups that differ in K are not multiplied in parts"
     if problem.arithmetic.math is MathPrecision.FP8 and config.tile_k > _FP8_RUN:
         return f"fp8 sums are promoted every {_FP8_RUN} values of K at most"
-    if config.split > 1 and (problem.grouping is not Grouping.NONE or problem.outer > 1 or loop.in_parts):
-        return "only plain and batched products split K"
+    if config.split > 1 and (
+        problem.grouping is not Grouping.NONE or problem.outer > 1 or (problem.split_f32 and config.pack)
+    ):
+        return "only plain and batched products split K, and not those in parts"
     return BACKENDS[config.kernel].obstacle(loop)
 
 
@@ -80,7 +93,10 @@ def workspace_bytes(loop: MainLoop) -> int:
 def lower(loop: MainLoop, minor: Config | None = None) -> list[Launch]:
     """`minor` is for the smaller terms of split f32: they are not promoted, so have registers for a larger tile."""
     problem, config = loop.problem, loop.config
-    launches = [pack_launch(problem, staged) for staged in (loop.a, loop.b) if staged.nbytes]
+    launches = [maxima_launch(problem, staged) for staged in (loop.a, loop.b) if loop.is_f16x3]
+    launches += [pack_launch(problem, staged) for staged in (loop.a, loop.b) if staged.nbytes]
+    if loop.is_f16x3:
+        return [*launches, _f16x3_launch(loop)]
     if loop.is_final:
         return [*launches, BACKENDS[config.kernel].launch(loop, final_results(problem), promotes(problem))]
     partials = partial_results(problem, Place("workspace", loop.a.nbytes + loop.b.nbytes))
@@ -98,6 +114,18 @@ def lower(loop: MainLoop, minor: Config | None = None) -> list[Launch]:
     return [*launches, rescue_launch(problem, partials)]
 
 
+def _f16x3_launch(loop: MainLoop) -> Launch:
+    """A's rows are [low | high | high] and B's [high | low | high]: one product, with the small terms first."""
+    problem, f16 = loop.problem, Format(ElementKind.F16)
+    a, b = (x.read._replace(depth=SPLIT_PARTS * x.read.depth) for x in (loop.a, loop.b))
+    layouts = problem.layouts._replace(a=a.layout, b=b.layout.transposed)
+    parts = problem._replace(a_format=f16, b_format=f16, k=a.depth, layouts=layouts, split_f32="")
+    (of_rows, at_a), (of_columns, at_b) = line_scales(problem, a), line_scales(problem, b)
+    roots = Located(of_rows._replace(col_stride=0), at_a), Located(of_columns._replace(col_stride=0).transposed, at_b)
+    in_place = MainLoop(parts, loop.config, Staged(a, a), Staged(b, b))
+    return BACKENDS[loop.config.kernel].launch(in_place, final_results(parts)._replace(roots=roots), True)
+
+
 def parts_problem(loop: MainLoop, count: int) -> Problem:
     """One of split f32's three bf16 products, which add up in the workspace, the smallest first.
 
@@ -106,5 +134,5 @@ def parts_problem(loop: MainLoop, count: int) -> Problem:
     """
     problem, a, b, bf16 = loop.problem, loop.a.read, loop.b.read, Format(ElementKind.BF16)
     layouts = Operands(a.layout, b.layout.transposed, d=partial_sums(problem))
-    plain: dict[str, Any] = {"activation": None, "gated": False, "split_f32": False}
+    plain: dict[str, Any] = {"activation": None, "gated": False, "split_f32": ""}
     return problem._replace(a_format=bf16, b_format=bf16, k=count * a.depth, layouts=layouts, **plain)

@@ -1,17 +1,50 @@
 """The launches around a main loop: packing an operand before it, and reducing partial sums after it."""
 
+from dataclasses import dataclass
+
 import torch
 
-from ..kernels.parameters import Extent
+from ..kernels.parameters import MAXIMA, Extent, Spec
 from ..problem import ALIGNMENT, Layout, Problem, ceil_div, round_up
 from ..runtime.launch import Integer, Launch
+from ..types import ElementKind
 from .arguments import NIBBLE_CODINGS, Located, extent_of, launch_of, matrix_argument, size_argument, spec_fields
 from .config import Config, tile_count
 from .epilogue import Results, final_results
 from .pointer import PointerSpec, loop_arguments
-from .staging import SPLIT_PARTS, MainLoop, Staged, multiplicands
+from .staging import SPLIT_PARTS, MainLoop, Staged, line_scales, multiplicands
 
+_MAXIMA_LINES, _MAXIMA_DEPTH = 32, 128
 _RESCUE = Config("pointer", 64, 64, 16, warps=4, stages=2)
+
+
+@dataclass(frozen=True)
+class PackSpec(Spec):
+    round_tf32: bool = False
+    low_first: bool = False  # of f16x3's parts
+
+
+def maxima_launch(problem: Problem, staged: Staged) -> Launch:
+    x, (scales, place) = staged.source, line_scales(problem, staged.read)
+    outer, batch = problem.outer if scales.outer_stride else 1, problem.batch if scales.batch_stride else 1
+    stretch = round_up(ceil_div(x.depth, MAXIMA), _MAXIMA_DEPTH)
+    extent = Extent(
+        size_argument(x.rows, 1 if x.k_major else 4),
+        Integer(MAXIMA),
+        size_argument(x.depth, 4 if x.k_major else 1),
+        Integer(batch),
+        Integer(outer),
+    )
+    source, target = matrix_argument(Located(x.layout, x.place)), matrix_argument(Located(scales, place))
+    spec = PointerSpec(_MAXIMA_LINES, 1, pdl=problem.device.has_pdl, tile_k=_MAXIMA_DEPTH)
+    blocks = outer * batch * ceil_div(x.rows, _MAXIMA_LINES) * MAXIMA
+    return launch_of(
+        problem.device,
+        "passes.maxima",
+        (source, target, extent, Integer(stretch, _MAXIMA_DEPTH), spec),
+        blocks,
+        warps=4,
+    )
 
 
 def pack_launch(problem: Problem, staged: Staged) -> Launch:
@@ -23,8 +56,12 @@ def pack_launch(problem: Problem, staged: Staged) -> Launch:
     if not copy.k_major:
         source, target, rows, columns = source.transposed, target.transposed, columns, rows
     size, vector = source.dtype.itemsize, ALIGNMENT // target.dtype.itemsize
-    plane_stride = Integer(copy.depth, vector) if problem.split_f32 else None
-    if problem.split_f32 and x.name == "a":  # it holds its parts smallest first: see `lowering.parts_problem`
+    in_parts = x.kind is ElementKind.F32_STRICT and copy.kind is not x.kind
+    plane_stride = Integer(copy.depth, vector) if in_parts else None
+    scales = (
+        matrix_argument(Located(*line_scales(problem, copy))) if in_parts and copy.kind is ElementKind.F16 else None
+    )
+    if in_parts and not scales and x.name == "a":  # it holds its parts smallest first: see `lowering.parts_problem`
         plane_stride = Integer(-copy.depth, vector)
         place = place.shifted((SPLIT_PARTS - 1) * copy.depth * target.dtype.itemsize)
 
@@ -37,7 +74,14 @@ def pack_launch(problem: Problem, staged: Staged) -> Launch:
         matrix_argument(Located(target, place)),
         Extent(*sizes, Integer(round_up(columns, vector), vector), Integer(batch), Integer(outer)),
         plane_stride,
-        PointerSpec(tile_m, tile_n, pdl=problem.device.has_pdl, round_tf32=staged.round_tf32),
+        scales,
+        PackSpec(
+            tile_m,
+            tile_n,
+            pdl=problem.device.has_pdl,
+            round_tf32=staged.round_tf32,
+            low_first=bool(scales) and x.name == "a",
+        ),
     )
     blocks = outer * batch * ceil_div(rows, tile_m) * ceil_div(columns, tile_n)
     return launch_of(problem.device, "passes.pack", arguments, blocks, warps=4)

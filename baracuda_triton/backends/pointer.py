@@ -83,6 +83,10 @@ class PointerSpec(Spec):
         return self.tile_m if self.swap else self.tile_n
 
     @property
+    def clamps_lines(self) -> bool:
+        return self.overlap_edges
+
+    @property
     def remainder(self) -> int:
         """K's remainder starts with an instruction, or a promoted step, so the bits are the same without it."""
         return self.tile_k if self.promote else 32
@@ -102,7 +106,7 @@ def tiles(arch: ArchSku) -> dict[str, list[Config]]:
         "int4": large(4)[2:3] + thin(4)[:8],
         "1-bit": large(1)[5:7] + thin(1)[:8:2],
         "f32": f32(32) + gemv(32),
-        "split f32": [*in_parts, f32(32)[5], *f32(32)[-3:], *gemv(32)],
+        **{name: [*in_parts, f32(32)[5], *f32(32)[-3:], *gemv(32)] for name in ("split f32", "f16x3")},
         "f64": f64(64) + gemv(64),
         **{f"{bits}-bit weights": [tile._replace(swap=True) for tile in weights(16)] for bits in (8, 4)},
     }
@@ -135,7 +139,11 @@ def obstacle(loop: MainLoop) -> str | None:
         return "a gated tile needs two columns"
     if mma_n == 1:
         plain_floats = problem.a_kind is problem.b_kind and problem.a_kind.dtype.itemsize > 1
-        return None if plain_floats and config.tile_k >= 32 and not loop.in_parts else "it needs floats"
+        return (
+            None
+            if plain_floats and config.tile_k >= 32 and not (problem.split_f32 and config.pack)
+            else "it needs floats"
+        )
     least_depth = 32 * problem.a_kind.packing if problem.b_kind.dtype.itemsize == 1 else 16
     if mma_m < 16 or mma_n < 8 or config.tile_k < least_depth:
         return "the tile is smaller than one instruction"
@@ -159,10 +167,15 @@ def scratch_bytes(problem: Problem) -> int:
 
 
 def traits(loop: MainLoop) -> Traits:
-    problem, config, stage = loop.problem, loop.config, stage_bytes(loop)
+    problem, config = loop.problem, loop.config
     # `mma.sync` holds one of its stages in registers.
     wgmma = problem.device.target == 90 and min(config.mma_shape) >= 64 and problem.a_kind.dtype.itemsize < 8
-    by_memory = problem.device.shared_memory // (shared_memory(loop) - (0 if wgmma else stage))
+    return traits_with(loop, shared_memory(loop) - (0 if wgmma else stage_bytes(loop)))
+
+
+def traits_with(loop: MainLoop, shared_bytes: int) -> Traits:
+    problem, config, stage = loop.problem, loop.config, stage_bytes(loop)
+    by_memory = problem.device.shared_memory // shared_bytes
     held = config.tile_m * config.tile_n * problem.arithmetic.accumulator.itemsize // 4 * (1 + promotes(problem))
     resident = max(1, min(by_memory, _REGISTERS // (held + 32 * config.warps * 80), _MOST_RESIDENT))
     d = problem.d if problem.d.col_stride == 1 else problem.d.transposed  # it stores along either dimension
@@ -172,12 +185,8 @@ def traits(loop: MainLoop) -> Traits:
 
 def launch(loop: MainLoop, results: Results, promote: bool) -> Launch:
     problem, config, kind = loop.problem, loop.config, loop.a.read.kind
-    device, blocks = problem.device, tile_count(problem, config)
     a, b, extent, spec = loop_arguments(loop, results, promote)
-    if spec.persistent:
-        least = device.sm_count if problem.grouping is Grouping.POINTER_ARRAY else 1  # whose sizes are only hints
-        blocks = minimum(if_at_most(blocks, least, least, blocks), _MOST_BLOCKS_PER_SM * device.sm_count)
-    target = device.target
+    device, target, blocks = problem.device, problem.device.target, block_count(loop, spec)
     if kind.packing > 1 or (problem.weight_only and config.tile_m <= 32):
         target = min(target, 89)  # `wgmma` has no 4-bit form, and Triton feeds it widened weights through narrow loads
     elif kind is ElementKind.F64 and device.capability > 90:
@@ -186,6 +195,14 @@ def launch(loop: MainLoop, results: Results, promote: bool) -> Launch:
     arguments = a, b, block_scales(problem), extent, results.epilogue(), pdl_argument(loop, blocks, 0), spec
     options = {"warps": config.warps, "stages": config.stages, "instruction": INSTRUCTIONS.get(kind), "target": target}
     return launch_of(device, "pointer.pointer_gemm", arguments, blocks, **options)
+
+
+def block_count(loop: MainLoop, spec: PointerSpec) -> int:
+    tiles, sm_count = tile_count(loop.problem, loop.config), loop.problem.device.sm_count
+    if not spec.persistent:
+        return tiles
+    least = sm_count if loop.problem.grouping is Grouping.POINTER_ARRAY else 1  # whose sizes are only hints
+    return minimum(if_at_most(tiles, least, least, tiles), _MOST_BLOCKS_PER_SM * sm_count)
 
 
 def loop_arguments(loop: MainLoop, results: Results, promote: bool) -> tuple[Matrix, Matrix, Extent, PointerSpec]:

@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+import torch
+
+from ..kernels.parameters import MAXIMA
 from ..problem import ALIGNMENT, Grouping, Layout, Problem, ceil_div, round_up
 from ..runtime.launch import Place
 from ..runtime.tracing import if_at_most
@@ -9,6 +12,7 @@ from ..types import ElementKind
 from .config import Config, step_depth
 
 REGION_ALIGNMENT = 256
+UNREADABLE = "that kernel cannot read these operands"
 SPLIT_PARTS = 3
 BOOKKEEPING_BYTES = 1024  # of shared memory: barriers, and what Triton passes between warps
 
@@ -53,7 +57,11 @@ class MainLoop(NamedTuple):
     @property
     def in_parts(self) -> bool:
         """Whether f32 operands are multiplied as bf16 parts."""
-        return self.problem.split_f32 and self.a.read.kind is ElementKind.BF16
+        return self.problem.split_f32 == "split" and self.config.pack
+
+    @property
+    def is_f16x3(self) -> bool:
+        return self.problem.split_f32 == "f16x3" and self.config.pack
 
     @property
     def is_final(self) -> bool:
@@ -91,7 +99,7 @@ def _rows_start_on_vectors(problem: Problem, x: Multiplicand, vector: int) -> bo
 
 def prefers_k_major(problem: Problem, config: Config, x: Multiplicand) -> bool:
     size = x.layout.dtype.itemsize
-    if problem.split_f32:
+    if problem.split_f32 and config.pack:
         return True
     if problem.grouping is Grouping.DEPTH:
         return False
@@ -104,13 +112,14 @@ def prefers_k_major(problem: Problem, config: Config, x: Multiplicand) -> bool:
 
 
 def packed(problem: Problem, config: Config, x: Multiplicand, kind: ElementKind) -> Staged | None:
-    """A copy as `kind`, or as bf16 parts for split f32. None where there can be none."""
+    """A copy as `kind`, or in parts for split f32. None where there can be none."""
     if problem.grouping is Grouping.POINTER_ARRAY or not problem.k:
         return None
     depth, planes = ceil_div(problem.k, kind.packing), 1
-    if problem.split_f32:
+    if problem.split_f32 and config.pack:
+        kind = ElementKind.BF16 if problem.split_f32 == "split" else ElementKind.F16
         # The parts of a row follow each other, each padded with zeros, so that a product can run across several.
-        kind, depth, planes = ElementKind.BF16, round_up(depth, ALIGNMENT // 2), SPLIT_PARTS
+        depth, planes = round_up(depth, ALIGNMENT // 2), SPLIT_PARTS
     size, k_major = kind.dtype.itemsize, prefers_k_major(problem, config, x)
     slow, fast = (x.rows, planes * depth) if k_major else (depth, x.rows)
     leading = round_up(fast * size, if_at_most(1024, fast * size, 128, ALIGNMENT)) // size
@@ -118,7 +127,16 @@ def packed(problem: Problem, config: Config, x: Multiplicand, kind: ElementKind)
     row_stride, col_stride = (leading, 1) if k_major else (1, leading)
     layout = Layout(kind.dtype, row_stride, col_stride, one * (batches > 1), batches * one * (x.matrices > batches))
     copy = Multiplicand(x.name, kind, x.rows, depth, layout, x.matrices, Place("workspace"))
-    return Staged(x, copy, round_up(x.matrices * one * size, REGION_ALIGNMENT))
+    scales = 4 * x.matrices * (MAXIMA + 1) * round_up(x.rows, 4) * (planes > 1 and kind is ElementKind.F16)
+    return Staged(x, copy, round_up(x.matrices * one * size + scales, REGION_ALIGNMENT))
+
+
+def line_scales(problem: Problem, copy: Multiplicand) -> tuple[Layout, Place]:
+    """After an f16x3 copy: a column with the root of each line's inverse scale, and then `MAXIMA` columns."""
+    leading, batches = round_up(copy.rows, 4), problem.batch if copy.layout.batch_stride else 1
+    one = (MAXIMA + 1) * leading
+    layout = Layout(torch.float32, 1, leading, one * (batches > 1), batches * one * (copy.matrices > batches))
+    return layout, copy.place.shifted(2 * copy.matrices * copy.rows * copy.layout.row_stride)
 
 
 def partial_sums(problem: Problem) -> Layout:

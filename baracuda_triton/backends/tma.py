@@ -10,7 +10,7 @@ from ..problem import SIZE_LIMIT, Grouping, Problem
 from ..problem.operands import VECTORS
 from ..runtime.launch import Address, Descriptor, Launch, Place
 from ..runtime.tracing import minimum
-from ..types import ArchSku, ElementKind, MathPrecision
+from ..types import ArchSku, ElementKind
 from .arguments import (
     INSTRUCTIONS,
     Located,
@@ -32,7 +32,7 @@ ARCH = ArchSku.SM90A
 PACKS_AS_NEEDED = True
 PRIOR = Prior(start_us=1.6, mma_slowdown=1, fetches_outside=True)
 
-_SCRATCH_PER_BLOCK = 512  # four descriptors
+_DESCRIPTOR_BYTES = 128
 _LARGEST_STRIDE = 2**34  # bytes
 _PREFETCH_OF_LARGE_OPERANDS = 3_000_000  # what memory delivers between two kernels
 _STREAMED_RESULTS = 100_000_000  # twice L2: they cannot stay there, and would only push the operands out
@@ -54,6 +54,9 @@ _SMALLER = """
     16x128x128/8/8/swap
 """
 _FEW = "128x256x128/8/4 128x192x128/8/4 128x128x128/8/6 64x64x128/4/6"
+_IN_PARTS = (
+    "128x192x128/8/4/pack 128x128x128/8/6/pack 128x128x128/8/6/pack/cluster2x1x1 64x128x128/4/8/pack 64x64x128/4/6/pack"
+)
 _F32 = """
     256x64x64/8/6 128x64x64/4/4 64x128x64/4/4 128x64x64/8/6 64x64x64/4/6 64x32x128/4/4 32x64x128/4/4 32x32x128/4/6
     16x64x128/4/6 16x128x128/4/4
@@ -73,18 +76,22 @@ def tiles(arch: ArchSku) -> dict[str, list[Config]]:
         "fp8": parse(_SMALLER, 8, 128),
         "int4": parse(_FEW, 8),
         "f32": parse(_F32, 32),
-        "split f32": parse(_FEW, 16)[1:],
+        **dict.fromkeys(("split f32", "f16x3"), parse(_IN_PARTS, 16) + parse(_F32, 32)[-4:]),
         **{f"{bits}-bit weights": [tile._replace(swap=True) for tile in parse(_WEIGHTS, 16)] for bits in (8, 4)},
     }
 
 
 def stage(problem: Problem, config: Config, x: Multiplicand) -> Staged | None:
-    if not problem.split_f32 and _reads(problem, x, in_registers=x.name == "b" and config.swap and not config.pack):
+    # IEEE multiply-adds are quickest on an N-major B.
+    wants_copy = config.pack and (
+        problem.split_f32 or (x.name == "b" and x.k_major and x.kind is ElementKind.F32_STRICT)
+    )
+    if not wants_copy and _reads(problem, x, in_registers=x.name == "b" and config.swap and not config.pack):
         return Staged(x, x)
     if x.name == "b" and problem.weight_only:  # they are read once, so a copy never pays
         return None
     copy = packed(problem, config, x, ElementKind.S8 if x.kind.packing == 2 else x.kind)
-    return copy if copy and (problem.split_f32 or _reads(problem, copy.read)) else None
+    return copy if copy and ((problem.split_f32 and config.pack) or _reads(problem, copy.read)) else None
 
 
 def _reads(problem: Problem, x: Multiplicand, in_registers: bool = False) -> bool:
@@ -111,13 +118,15 @@ def obstacle(loop: MainLoop) -> str | None:
         return f"it has one or two groups of four warps (two in ping-pong), and 2 to {MOST_STAGES} stages"
     if config.cluster_size > 8 or not are_powers_of_two(config.cluster_m, config.cluster_n):
         return "a cluster has at most 8 blocks, and a power of two along M and along N"
-    if config.cluster_size > 1 and (problem.grouping is not Grouping.NONE or problem.a_kind is ElementKind.F32_STRICT):
+    if config.cluster_size > 1 and (
+        problem.grouping is not Grouping.NONE or loop.a.read.kind is ElementKind.F32_STRICT
+    ):
         return "clusters are for plain and batched products on tensor cores"
     if config.cluster_k > 1 and (config.pingpong or config.split > 1):
         return "a cluster that splits K takes neither ping-pong nor a further split"
     spec = geometry(loop)
     mma_m, mma_n = spec.mma_m, spec.mma_n
-    if problem.arithmetic.math is MathPrecision.F32:
+    if spec.ieee:
         if config.swap or not are_powers_of_two(mma_m, mma_n) or min(mma_m, mma_n // 2, config.tile_k) < 16:
             return "without tensor cores a warp group takes powers of two from 16 x 32 x 16, and does not swap"
     elif mma_m not in (64, 128) or mma_n % 16:
@@ -126,7 +135,8 @@ def obstacle(loop: MainLoop) -> str | None:
         return "its sides are at most 256, and its depth is a power of two"
     if config.mma_shape[0] % mma_m or not 32 <= config.tile_k * loop.a.read.kind.dtype.itemsize <= 256:
         return "the tile does not divide among the warp groups, or its depth is not 32 to 256 bytes"
-    if mma_m * mma_n > (64 * 128 if config.warps != 8 else 64 * 192 if promotes(problem) else 128 * 192):
+    most = 128 * 128 if spec.ieee else 64 * 128 if config.warps != 8 else 64 * 192 if promotes(problem) else 128 * 192
+    if mma_m * mma_n > most:
         return "the accumulators would not fit in registers"
     if problem.gated and (config.swap or mma_n % (32 if spec.b_k_major else 128)):
         return "gate and up must lie in one thread's registers, and each be whole boxes of B"
@@ -154,7 +164,7 @@ def shared_memory(loop: MainLoop) -> int:
 
 def scratch_bytes(problem: Problem) -> int:
     """For any tile, with room to align the descriptors."""
-    return _SCRATCH_PER_BLOCK * (2 * problem.device.sm_count + 1) * (problem.grouping is Grouping.POINTER_ARRAY)
+    return 4 * _DESCRIPTOR_BYTES * (2 * problem.device.sm_count + 1) * (problem.grouping is Grouping.POINTER_ARRAY)
 
 
 def _blocks_per_sm(loop: MainLoop, spec: TmaSpec) -> int:
@@ -180,13 +190,14 @@ def launch(loop: MainLoop, results: Results, promote: bool) -> Launch:
     spec = geometry(loop)
     # Whether a warp group has registers for all that its epilogue loads. C never fits.
     vectors = results.operands.keys() & VECTORS
-    together = "c" not in results.operands and (max(spec.mma_m, spec.mma_n) <= 128 or len(vectors) <= 1)
+    together = (
+        "c" not in results.operands and not results.roots and (max(spec.mma_m, spec.mma_n) <= 128 or len(vectors) <= 1)
+    )
     spec = replace(
         spec,
         **spec_fields(problem, results.gated, config.split),
         overlap_edges="c" not in results.operands,
         promote=promote,
-        ieee=a.kind is ElementKind.F32_STRICT,
         b_coding=b_matrix.coding if problem.weight_only else 0,
         b_packing=b.kind.packing,
         early_vectors=together and results.final and config.cluster_k == 1 and _holds_vectors(problem, spec),
@@ -198,6 +209,7 @@ def launch(loop: MainLoop, results: Results, promote: bool) -> Launch:
         blocks = tile_count(problem, config)
     elif not in_array:  # whose sizes are only hints
         blocks = minimum(blocks, tile_count(problem, config))
+    targets = tuple(_target(loop, results, name, up, spec.d_block) for name, up in results.outputs)
     arguments = (
         _source(problem, a, spec.a_block, spec.rhs_lines if spec.swap else spec.lhs_lines),
         _source(problem, b, spec.b_block, spec.lhs_lines if spec.swap else spec.rhs_lines),
@@ -205,7 +217,7 @@ def launch(loop: MainLoop, results: Results, promote: bool) -> Launch:
         block_scales(problem),
         in_slices(extent_of(problem, results.d, results.width, a.depth), loop),
         results.epilogue(staged=True),
-        tuple(_target(loop, results, name, up, spec.d_block) for name, up in results.outputs),
+        targets,
         pdl_argument(loop, blocks, _PREFETCH_OF_LARGE_OPERANDS),
         spec,
     )
@@ -218,11 +230,12 @@ def launch(loop: MainLoop, results: Results, promote: bool) -> Launch:
         streaming_stores=results.final and problem.d_bytes > _STREAMED_RESULTS,
         instruction=None if a.kind.dtype.is_floating_point else INSTRUCTIONS.get(a.kind, "s8"),
         width=spec.mma_n if spec.narrowed else None,
+        ordered_fmas=spec.ieee and not spec.b_k_major and spec.mma_m * spec.mma_n == 128 * 128,
         warp_groups=spec.consumers + 1,
         buffer_bytes=buffer_bytes(loop, spec),
         reserved_shared=spec.reserved_bytes,
         cluster=config.cluster_size,
-        scratch_bytes=_SCRATCH_PER_BLOCK * in_array,
+        scratch_bytes=_DESCRIPTOR_BYTES * (2 + spec.consumers * any(targets)) * in_array,
         max_registers=_REGISTERS[spec.consumers],
     )
 
@@ -231,7 +244,7 @@ def _holds_vectors(problem: Problem, spec: TmaSpec) -> bool:
     """Whether a warp group has registers to load the bias and scales before its main loop."""
     vectors = [layout for name in VECTORS if (layout := getattr(problem, name))]
     along_n = sum(bool(vector.row_stride if spec.swap else vector.col_stride) for vector in vectors)
-    busy = promotes(problem) or problem.arithmetic.math is MathPrecision.F32 or spec.via_registers
+    busy = promotes(problem) or spec.ieee or spec.via_registers
     registers = spec.mma_m * spec.mma_n // 128 * (2 if busy else 1) + along_n * spec.mma_n // 4
     plain = not any(vector.row_stride and vector.col_stride for vector in vectors)
     return bool(vectors) and plain and registers <= _HELD_REGISTERS

@@ -7,6 +7,7 @@ from ..problem import ALIGNMENT, Grouping, ceil_div, round_up
 from ..runtime.launch import Descriptor, Place
 from ..types import ActivationKind, ElementKind
 from .arguments import Located
+from .epilogue import store_vector
 from .staging import MainLoop
 
 _SWIZZLE = 128  # bytes
@@ -23,12 +24,13 @@ class TmaSpec(Spec):
     b_k_major: bool = True
     a_size: int = 0  # bytes in a stored element
     b_size: int = 0
+    d_size: int = 0
     subtile: int = 0  # how much of the MMA's N is staged for one store
     loop_subtiles: bool = False  # unrolled, the activation would overflow the instruction cache
     via_registers: bool = False  # the M-side operand is widened or transposed on its way to `wgmma`
     promote: bool = False
     ieee: bool = False  # f32 multiply-adds in place of `wgmma`
-    merge: bool = True
+    by_rows: bool = False  # D's rows are unaligned, so each is shifted in shared memory and stored in vectors
     b_coding: int = 0
     b_packing: int = 1
     # The epilogue's loads come as early as registers allow: before the main loop, together after it, or by subtile.
@@ -92,13 +94,11 @@ class TmaSpec(Spec):
     def lhs_lines(self) -> int:
         k_major, size = (self.b_k_major, self.b_size) if self.swap else (self.a_k_major, self.a_size)
         adjacent = k_major and self.tile_k * size // self.b_packing <= _SWIZZLE and self.parts * self.mma_m <= 256
-        return self.parts * self.mma_m if adjacent and self.grouping != "table" and self.merge else self.mma_m
+        return self.parts * self.mma_m if adjacent and self.grouping != "table" else self.mma_m
 
     @property
     def rhs_lines(self) -> int:
-        return (
-            self.mma_n // self.halves if self.rhs_k_major and self.grouping != "table" and self.merge else self.rhs_box
-        )
+        return self.mma_n // self.halves if self.rhs_k_major and self.grouping != "table" else self.rhs_box
 
     @property
     def lhs_stage(self) -> list[int]:
@@ -126,12 +126,16 @@ class TmaSpec(Spec):
         )
 
     @property
+    def rows_bytes(self) -> int:
+        return self.d_block[2] * (self.d_block[3] * self.d_size + ALIGNMENT) * self.by_rows
+
+    @property
     def threads(self) -> int:
         return 128 * (self.consumers + 1)
 
     @property
     def reserved_bytes(self) -> int:
-        return BARRIER_BYTES.value + self.consumers * self.inbox_bytes
+        return BARRIER_BYTES.value + self.consumers * (self.inbox_bytes + self.rows_bytes)
 
     @property
     def a_block(self) -> list[int]:
@@ -161,6 +165,9 @@ def geometry(loop: MainLoop) -> TmaSpec:
     mma_m, mma_n = config.mma_shape
     # The largest tiles need the shared memory for their stages.
     nbytes = 128 if mma_m * mma_n <= 128 * 128 * (1 if config.pingpong else config.warps // 4) else 64
+    unaligned = problem.d.col_stride == 1 and store_vector(problem, problem.d, problem.width) == 1
+    by_rows = loop.is_final and unaligned and not problem.preactivation
+    nbytes *= 1 + by_rows  # it has one buffer in place of two
     width = mma_n // 2 if gated else mma_n
     if config.cluster_k > 1:  # a subtile for each block, if it has whole vectors of D and of the accumulator
         share = 1 << max(width // config.cluster_k, 8).bit_length() - 1
@@ -182,11 +189,14 @@ def geometry(loop: MainLoop) -> TmaSpec:
         a_size=loop.a.read.kind.dtype.itemsize,
         b_size=b.kind.dtype.itemsize,
         subtile=min(width & -width, nbytes // stored_size(loop), 64 if looped else 128),
+        ieee=b.kind is ElementKind.F32_STRICT,
+        by_rows=by_rows,
+        d_size=stored_size(loop),
         loop_subtiles=looped,
         via_registers=problem.weight_only or (b.kind is ElementKind.F32 and not b.k_major),
     )
-    if spec.subtile * stored_size(loop) > 64 and shared_bytes(loop, spec) > problem.device.shared_memory:
-        return replace(spec, subtile=spec.subtile // 2)
+    while spec.subtile * spec.d_size > 64 and shared_bytes(loop, spec) > problem.device.shared_memory:
+        spec = replace(spec, subtile=spec.subtile // 2)
     return spec
 
 
@@ -196,7 +206,7 @@ def lhs_bytes(loop: MainLoop) -> int:
 
 def buffer_bytes(loop: MainLoop, spec: TmaSpec) -> int:
     ring = spec.stages * lhs_bytes(loop) + spec.rhs_buffers * spec.padded_n * spec.tile_k * spec.rhs_size
-    staging = 2 * spec.consumers * spec.mma_m * spec.subtile * stored_size(loop)
+    staging = 2 * spec.consumers * spec.mma_m * spec.subtile * spec.d_size * (not spec.by_rows)
     return ring + staging + (256 if loop.problem.grouping is Grouping.POINTER_ARRAY else 16)  # see `Pipeline.stand_in`
 
 

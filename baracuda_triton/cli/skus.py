@@ -14,6 +14,7 @@ from ..errors import BaracudaError, InvalidProblemError
 from ..planner import Plan, compile_plans, plan_for
 from ..plans.grouped import grouped_problem
 from ..problem import ARITHMETIC, HOST, Device, device_for
+from ..problem.formats import SPLITS
 from ..problem.operands import ADDRESS_SLOTS
 from ..tuning.shapes import Shape
 from ..types import FamilyKind, KernelSku
@@ -78,7 +79,7 @@ def _further_shapes(m: int, n: int, k: int) -> dict[str, Shape]:
     return shapes | {
         "bf16_x_s4_group_scales": Shape(m, n, k, b_dtype="s4", scale_group=32),
         "s8_x_s8_scales_to_bf16": Shape(m, n, k, dtype="s8", out_dtype="bf16", scales=True, bias=True),
-        "f32_split": Shape(m, n, k, dtype="f32", precision="split"),
+        **{f"f32_{name}": Shape(m, n, k, dtype="f32", precision=name) for name in SPLITS},
         "gemv_rcr": Shape(1, n, k, batch=_COUNT),
         "gemv_rrr": Shape(1, n, k, batch=_COUNT, layout="rrr"),
         "gated_silu": Shape(m, n, k, activation="silu", gated=True),

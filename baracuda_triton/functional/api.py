@@ -43,7 +43,7 @@ def gemm(
         scale_b: one value, or one for each column: (N,) or (..., 1, N). For 4-bit weights also (..., K / g, N).
         gated: the N columns are [gate | up], and the result is `activation(gate) * up`, N / 2 wide.
         out_dtype: by default the operands' type, bfloat16 for fp8, and int32 for integers with no epilogue.
-        precision: "ieee", "tf32" or "split", for float32 operands. None follows torch's `fp32_precision`.
+        precision: "ieee", "tf32", "split" or "f16x3", for float32. None follows torch's `fp32_precision`.
         batch_invariant: a row's bits do not depend on the other rows in the call.
         out: where to write the result. It may overlap the inputs.
     """

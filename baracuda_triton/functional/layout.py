@@ -123,7 +123,7 @@ def problem_of_call(
         signature.k,
         activation=options.activation_kind,
         gated=options.gated,
-        split_f32=options.precision == "split",
+        split_f32=options.precision,
         alpha=alpha,
         beta=beta,
         **rest,

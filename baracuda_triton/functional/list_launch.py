@@ -10,6 +10,7 @@ from ..errors import InvalidProblemError
 from ..planner import Plan, PlanCache, plan_for
 from ..problem import ALIGNMENT, DECLARED, SIZE_LIMIT, Grouping, Layout, Operands, device_for, round_up
 from ..problem.description import check_sizes
+from ..problem.formats import SPLITS
 from ..problem.operands import INPUTS, VECTORS
 from ..problem.pointer_arrays import Matrices, upload_arrays
 from ..runtime.launch import in_slot_order, stream_reader
@@ -26,8 +27,8 @@ _plans: PlanCache[Plan] = PlanCache()
 def run_list(
     groups: Sequence[Fields], signatures: Sequence[Signature], alpha: float, beta: float, options: Options
 ) -> list[Tensor]:
-    if options.precision == "split" and signatures[0].a_format.element is ElementKind.F32_STRICT:
-        # Pointer arrays cannot be cut into bf16 parts, so each group is a product of its own.
+    if options.precision in SPLITS and signatures[0].a_format.element is ElementKind.F32_STRICT:
+        # Pointer arrays cannot be cut into parts, so each group is a product of its own.
         calls = (find_call(group[: len(INPUTS)], alpha, beta, options, "run") for group in groups)
         return [call.run(addresses, alpha, beta) for call, addresses in filter(None, calls)]
     outliers = _with_long_vectors(groups, signatures)

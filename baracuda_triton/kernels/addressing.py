@@ -54,6 +54,26 @@ def up_column(work: Work) -> tl.tensor:
 
 
 @triton.jit
+def tile_columns(index: tl.tensor, work: Work, spec: tl.constexpr) -> tl.tuple:
+    """For each column of a tile of B: its distance from the first, and whether to load it."""
+    j, inside = tile_lines(index % spec.tile_width, work.cols, spec.col_vector, spec)
+    if spec.gated:
+        j += (index // spec.tile_width).to(tl.int64) * (up_column(work) - work.col)
+    return j, inside
+
+
+@triton.jit
+def tile_lines(index: tl.tensor, count: tl.tensor, vector: tl.constexpr, spec: tl.constexpr) -> tl.tuple:
+    """Which rows or columns to load in place of `index`, and whether to. Those past `count` reach no stored result."""
+    if spec.clamps_lines and vector == 1:
+        # Few are outside. Repeating the last costs less than a mask, which takes two instructions a load.
+        return tl.minimum(index, count - 1), index >= 0
+    else:
+        # Reading to the end of a vector keeps loads wide.
+        return index, index < (tl.minimum(count, index.shape[0]) + (vector - 1)) // vector * vector
+
+
+@triton.jit
 def halves(tile: tl.tensor) -> tl.tuple:
     """The left and right halves of a tile."""
     return tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))

@@ -73,6 +73,13 @@ def multiply(x: tl.tensor, factor: tl.tensor, addend: tl.tensor, operation: Oper
 
 
 @triton.jit
+def unscale(x: tl.tensor, factor: tl.tensor, addend: tl.tensor, operation: Operation, work: Work) -> tl.tensor:
+    """Undo f16x3's powers of two, given their roots. The product of those is in range, as theirs need not be."""
+    root = factor * addend
+    return x * root * root
+
+
+@triton.jit
 def add(x: tl.tensor, factor: tl.tensor, addend: tl.tensor, operation: Operation, work: Work) -> tl.tensor:
     """x + scalar * addend. Integers add up in int64, and so exactly."""
     if not _is_zero(operation.scalar):

@@ -12,6 +12,7 @@ import triton.language as tl
 E4M3, E5M2, S4, U4 = (tl.constexpr(code) for code in range(1, 5))
 FROM_ARRAY = tl.constexpr(-1)  # in place of a stride
 RAGGED_ROWS = tl.constexpr(2**30)  # see `tma.descriptors`
+MAXIMA = 16  # for each line of an f16x3 operand: those of as many stretches of K
 MOST_STAGES = 30  # of the TMA kernel
 BARRIER_BYTES = tl.constexpr(8 * (2 * MOST_STAGES + 4))
 
@@ -30,6 +31,7 @@ class Spec:
     accumulator: str = "fp32"
     epilogue_type: str = "fp32"  # what its operands are converted to
     # The blocks of a cluster take neighbouring tiles, or slices of one tile's K.
+    raster: int = 0
     cluster_m: int = 1
     cluster_n: int = 1
     cluster_k: int = 1
@@ -121,7 +123,8 @@ class Work(NamedTuple):
 class Pdl(NamedTuple):
     """What a kernel asks L2 for before its PDL wait, and when it lets its dependents launch."""
 
-    spans: Any  # to prefetch: each an address, a number of bytes, and one block's share of them
+    spans: Any  # to prefetch, for A, B and then the vectors: each an address, a number of bytes, and one block's share
+    overlaps: Any  # unless the kernel may have started early, a prefetch of A and B only delays their first loads
     lead: Any  # the TMA kernel signals when it has this many steps left to load
 
 

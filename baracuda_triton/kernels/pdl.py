@@ -20,7 +20,8 @@ def prefetch(pdl: Pdl, thread: tl.constexpr) -> None:
         for index in tl.static_range(len(pdl.spans)):
             address, nbytes, share = pdl.spans[index]
             start = tl.minimum(tl.program_id(0), MOST_BLOCKS) * share
-            request = [address + start, tl.minimum(share, nbytes - start), thread]
+            wanted = tl.where(pdl.overlaps != 0, nbytes, 0) if index < 2 else nbytes
+            request = [address + start, tl.minimum(share, wanted - start), thread]
             tl.inline_asm_elementwise(_PREFETCH, "=r,l,r,r", request, tl.int32, is_pure=False, pack=1)
 
 

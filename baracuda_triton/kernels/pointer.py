@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from .addressing import pointers, select_matrix, up_column
+from .addressing import pointers, select_matrix, tile_columns, tile_lines
 from .conversions import as_fp8, round_to_tf32, unpack_nibbles, widen
 from .epilogue import write_results
 from .parameters import S4, U4, Epilogue, Extent, Matrix, Pdl, View, Work
@@ -57,27 +57,6 @@ def main_loop(a: Matrix, b: Matrix, scales: Matrix, extent: Extent, work: Work, 
 
 
 @triton.jit
-def tile_columns(work: Work, spec: tl.constexpr) -> tl.tuple:
-    """For each column of a tile of B: its distance from the first, and whether to load it."""
-    index = tl.arange(0, spec.tile_n)
-    j, inside = _indices(index % spec.tile_width, work.cols, spec.col_vector, spec)
-    if spec.gated:
-        j += (index // spec.tile_width).to(tl.int64) * (up_column(work) - work.col)
-    return j, inside
-
-
-@triton.jit
-def _indices(index: tl.tensor, count: tl.tensor, vector: tl.constexpr, spec: tl.constexpr) -> tl.tuple:
-    """Which rows or columns to load in place of `index`, and whether to. Those past `count` reach no stored result."""
-    if vector == 1 and spec.overlap_edges:
-        # Few are outside. Repeating the last costs less than a mask, which takes two instructions a load.
-        return tl.minimum(index, count - 1), tl.full(index.shape, True, tl.int1)
-    else:
-        # Reading to the end of a vector keeps loads wide.
-        return index, index < (tl.minimum(count, index.shape[0]) + (vector - 1)) // vector * vector
-
-
-@triton.jit
 def _sum_run(
     inputs: Inputs, scales: Matrix, extent: Extent, work: Work, k: tl.tensor, depth: tl.tensor, spec: tl.constexpr
 ) -> tl.tensor:
@@ -113,8 +92,8 @@ def _step(
 ) -> tl.tensor:
     """Add the products of one step of the loop, or of K's remainder. From `k` on, `left` values exist."""
     by_element: tl.constexpr = spec.mma_n == 1
-    i, i_inside = _indices(tl.arange(0, spec.tile_m), work.rows, spec.row_vector, spec)
-    j, j_inside = tile_columns(work, spec)
+    i, i_inside = tile_lines(tl.arange(0, spec.tile_m), work.rows, spec.row_vector, spec)
+    j, j_inside = tile_columns(tl.arange(0, spec.tile_n), work, spec)
     a_k_axis: tl.constexpr = 1 if by_element or not spec.swap else 0
     b_k_axis: tl.constexpr = 1 if by_element or spec.swap else 0
     a_tile = _load(inputs.a, work.row, i, i_inside, k, left, last_byte, in_loop, 1, a_k_axis, spec)

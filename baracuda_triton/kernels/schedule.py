@@ -87,7 +87,7 @@ def _tiles_in(rows: tl.tensor, cols: tl.tensor, spec: tl.constexpr) -> tl.tensor
 def _place(index: tl.tensor, rows: tl.tensor, cols: tl.tensor, spec: tl.constexpr) -> tl.tuple:
     """The row and column of a matrix's `index`th tile. Tiles run down a raster group of rows, then across it."""
     tiles_down = ceil_div(rows, spec.cluster_m * spec.tile_m)
-    height = tl.minimum(tiles_down, RASTER_ROWS // (spec.cluster_m * spec.tile_m))
+    height = tl.minimum(tiles_down, spec.raster if spec.raster else RASTER_ROWS // (spec.cluster_m * spec.tile_m))
     per_group = height * ceil_div(cols, spec.cluster_n * spec.tile_width)
     groups_done, index = _divide(index, per_group)
     across, down = _divide(index, tl.minimum(tiles_down - groups_done * height, height))

@@ -32,6 +32,7 @@ _FAMILIES = {
     MathPrecision.TF32: "tf32",
     MathPrecision.F32: "f32",
     MathPrecision.F32_SPLIT: "split f32",
+    MathPrecision.F16X3: "f16x3",
     MathPrecision.F64: "f64",
 }
 
@@ -116,5 +117,5 @@ def _interpreter_steps(problem: Problem, profile: Profile, tiles: Any) -> Any:
     """Python's overhead for each step, and NumPy's time for each element, in units of the former."""
     tile_m, tile_n, step = profile[:3]
     elements = (tile_m + tile_n) * step + tile_m * tile_n * (1 + step / 64)
-    detour = np.where((profile.a_copy + profile.b_copy > 0) == problem.split_f32, 1, 100)
+    detour = np.where((profile.a_copy + profile.b_copy > 0) == bool(problem.split_f32), 1, 100)
     return tiles * (2 + np.ceil(problem.k / step)) * (1 + elements / 30_000) * detour

@@ -14,7 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..backends import BACKENDS, Config, can_run
-from ..backends.lowering import UNREADABLE, obstacle_to, runnable_loop, workspace_bytes
+from ..backends.lowering import obstacle_to, runnable_loop, workspace_bytes
+from ..backends.staging import UNREADABLE
 from ..errors import NotSupportedError
 from ..problem import ALIGNMENT, HOST, SIZE_LIMIT, Grouping, Layout, Problem
 from ..types import ArchSku, PlanPreference

@@ -135,7 +135,7 @@ def _minor_config(problem: Problem, config: Config) -> Config | None:
         return None
     parts = parts_problem(loop, SPLIT_PARTS)
     minor = choose(parts, outline_of(parts), _NO_WORKSPACE, use_tuned=False).config
-    return minor if minor.kernel == config.kernel else None
+    return minor if minor.kernel == config.kernel and minor.cluster_k == 1 else None
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from ..backends import BACKENDS, Config
 from ..errors import InvalidProblemError
 from ..problem import Device, Grouping, Layout, Problem
 
-FORMAT_VERSION = 2  # format 1 has no clusters, and reads as it is
+FORMAT_VERSION = 2
 FOLDER_VARIABLE = "BARACUDA_TRITON_TABLES"
 MOST_BYTES = 64 << 20
 
@@ -73,7 +73,7 @@ def table_key(problem: Problem) -> str:
         layout_of(problem),
         problem.grouping is Grouping.NONE and count > 1 and f"batch {count}",
         problem.grouping is not Grouping.NONE and f"{count} groups by {problem.grouping}",
-        problem.split_f32 and "split",
+        problem.split_f32,
         (problem.scale_a or problem.scale_b) and "scales",
         problem.b_format.scale_block and f"scale group {problem.b_format.scale_block}",
         problem.bias and "bias",
@@ -158,7 +158,12 @@ def _configs_in(document: Any) -> dict[str, Config]:
         raise ValueError(f"a newer baracuda-triton wrote it, in format {version}; this one reads {FORMAT_VERSION}")
     if not isinstance(document.get("entries"), dict):
         raise ValueError('it has no object called "entries"')
-    return {key: _config_in(key, entry) for key, entry in document["entries"].items()}
+    configs = {key: _config_in(key, entry) for key, entry in document["entries"].items()}
+    # Format 1 has no clusters, and its TMA tiles cut split f32 into parts whatever `pack` says.
+    for key in configs if version == 1 else ():
+        if configs[key].kernel == "tma" and "split" in key.split(", "):
+            configs[key], document["entries"][key]["config"]["pack"] = configs[key]._replace(pack=True), True
+    return configs
 
 
 def _config_in(key: str, entry: Any) -> Config:

@@ -94,7 +94,9 @@ class _Layer:
         self.tuned = tuned_sizes(outline.form.device)
         self.lowerings: dict[Config, Traced] = {}
         # Unless more than the bucket decides, a plan need not be made to find its lowering.
-        plain = not (is_recording() or outline.form.split_f32 or (preference.batch_invariant and outline.axis != "m"))
+        plain = not (
+            is_recording() or outline.form.split_f32 == "split" or (preference.batch_invariant and outline.axis != "m")
+        )
         self.choices = choices_of(outline, preference) if plain else None
 
 

@@ -9,6 +9,7 @@ import torch
 from ..errors import InvalidProblemError, NotSupportedError
 from ..problem import DECLARED, Device, Format, Layout, Problem, arithmetic_for, make_problem, round_up
 from ..problem.description import stored_shape
+from ..problem.formats import SPLITS
 from ..problem.operands import VECTORS
 from ..types import ActivationKind, BiasElementKind, ElementKind, EpilogueKind, Kind, LayoutSku
 from .arguments import positive, whole
@@ -34,7 +35,7 @@ class GemmDescriptor:
     scale_a: bool = False  # runs pass one f32 value, or one for each row
     scale_b: bool = False  # runs pass one f32 value, or one for each column
     scale_group: int = 0  # for 4-bit weights: scale_b has a row for each so many values of K
-    split_f32: bool = False  # multiply F32_STRICT operands as bf16 parts, on tensor cores
+    split_f32: bool | str = False  # F32_STRICT operands on tensor cores: "split" (or True), or "f16x3"
 
     def resolved(self) -> "GemmDescriptor":
         """The same product, checked, with each default filled in."""
@@ -45,6 +46,8 @@ class GemmDescriptor:
             raise InvalidProblemError(f"scale_group is {scale_group} and must be positive, or 0 for none")
         if self.activation and self.epilogue.activation not in (None, self.activation):
             raise InvalidProblemError(f"activation {self.activation} contradicts epilogue {self.epilogue}; name one")
+        if self.split_f32 not in (False, True, None, *SPLITS):
+            raise InvalidProblemError(f"split_f32 is {self.split_f32!r} and must be True, False or one of {SPLITS}")
         if self.split_f32 and self.element is not ElementKind.F32_STRICT:
             raise NotSupportedError(f"split_f32 is not supported for {self.element}; it is for ElementKind.F32_STRICT")
         b_element = self.b_element or self.element
@@ -126,7 +129,8 @@ def slots_of(product: GemmDescriptor) -> dict[str, Slot]:
 
 def problem_of(product: GemmDescriptor, device: Device, layouts: Mapping[str, Any], **rest: Any) -> Problem:
     """The planner's view of a resolved descriptor. `rest` holds alpha, beta or a grouping."""
-    options: dict[str, Any] = {name: getattr(product, name) for name in ("batch", "activation", "gated", "split_f32")}
+    options: dict[str, Any] = {name: getattr(product, name) for name in ("batch", "activation", "gated")}
+    options["split_f32"] = product.split_f32 if product.split_f32 in SPLITS else product.split_f32 and "split"
     a, b = formats_of(product)
     return make_problem(device, a, b, product.m, product.n, product.k, **options, **layouts, **rest)
 

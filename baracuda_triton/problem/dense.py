@@ -32,7 +32,7 @@ def dense_problem(
     c: bool = False,
     scales: bool = False,
     scale_group: int = 0,
-    split_f32: bool = False,
+    split_f32: str | None = None,
     grouping: Grouping = Grouping.NONE,
     preactivation: bool = False,
 ) -> Problem:

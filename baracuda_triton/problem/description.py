@@ -8,7 +8,7 @@ import torch
 from ..errors import InvalidProblemError, NotSupportedError
 from ..types import ActivationKind, ElementKind, Kind, MathPrecision
 from .device import Device
-from .formats import Arithmetic, Format, arithmetic_for, check_formats
+from .formats import SPLITS, Arithmetic, Format, arithmetic_for, check_formats
 from .operands import ALIGNMENT, DECLARED, TERMS, Layout, Operands, ceil_div, round_up
 
 SIZE_LIMIT = 2**31
@@ -51,7 +51,7 @@ class Problem(NamedTuple):
     activation: ActivationKind | None
     gated: bool  # the n columns are [gate | up], and D is n / 2 wide
     grouping: Grouping
-    split_f32: bool  # F32_STRICT operands may be multiplied as bf16 parts
+    split_f32: str  # one of `SPLITS` if F32_STRICT operands may be multiplied in parts, and else empty
     exact: bool  # an int32 result whose epilogue stays in integers
 
     def __getattr__(self, name: str) -> Any:
@@ -79,7 +79,7 @@ class Problem(NamedTuple):
     @property
     def arithmetic(self) -> Arithmetic:
         arithmetic = arithmetic_for(self.a_kind, self.b_kind)
-        return arithmetic._replace(math=MathPrecision.F32_SPLIT) if self.split_f32 else arithmetic
+        return arithmetic._replace(math=MathPrecision(self.split_f32)) if self.split_f32 else arithmetic
 
     @property
     def weight_only(self) -> bool:
@@ -118,12 +118,15 @@ def make_problem(
     activation: ActivationKind | None = None,
     gated: bool = False,
     grouping: Grouping = Grouping.NONE,
-    split_f32: bool = False,
+    split_f32: str | None = None,
     alpha: float = 1.0,
     beta: float = 1.0,
     **given: Layout | None,
 ) -> Problem:
-    """`given` holds the operands by name. Raises unless a plan can be made; allocates and compiles nothing."""
+    """`given` holds the operands by name, and `split_f32` may be any precision.
+
+    Raises unless a plan can be made; allocates and compiles nothing.
+    """
     layouts = {name: x for name, x in given.items() if x and (name != "c" or beta != 0)}
     for name, layout in layouts.items() if grouping is not Grouping.POINTER_ARRAY else ():
         layouts[name] = _canonical(name, layout, *stored_shape(name, a_format, b_format, m, n, k, gated), batch, outer)
@@ -134,7 +137,8 @@ def make_problem(
     whole = all(DECLARED[x].role == "addend" and not layouts[x].dtype.is_floating_point for x in layouts if x in TERMS)
     unscaled = alpha == 1 and (beta == 1 or "c" not in layouts) and activation in (None, ActivationKind.RELU)
     exact = layouts["d"].dtype == torch.int32 and whole and unscaled
-    rest = activation, bool(gated), grouping, bool(split_f32) and a_format.element is ElementKind.F32_STRICT, exact
+    in_parts = split_f32 in SPLITS and a_format.element is ElementKind.F32_STRICT
+    rest = activation, bool(gated), grouping, str(split_f32) * in_parts, exact
     problem = Problem(device, a_format, b_format, m, n, k, batch, outer, Operands(**layouts), *rest)
     _check(problem)
     return problem

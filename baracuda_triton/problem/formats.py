@@ -31,7 +31,8 @@ class Arithmetic(NamedTuple):
     outputs: tuple[torch.dtype, ...]  # the default comes first
 
 
-PRECISIONS = ("ieee", "tf32", "split")  # of float32 operands
+SPLITS = ("split", "f16x3")  # as three bf16 parts in six products, or two f16 parts in three
+PRECISIONS = ("ieee", "tf32", *SPLITS)  # of float32 operands
 SCALE_BLOCKS = (32, 64, 128)
 
 _HALVES = {Element.F16: Math.F16, Element.BF16: Math.BF16}

@@ -23,6 +23,7 @@ from .terms import Terms, read_terms
 _EPILOGUE_EPS = 4  # up to eight roundings to nearest
 _STRETCH = 256  # values of K between looks at the running sum
 _SPARE_ADDITIONS = 8  # for summing the slices of K, or the parts of a split f32
+_F16X3_FLOOR = 2.0**-37  # what f16 parts may lose of a value, against the largest in its row of A or column of B
 _FP8_RUN, _FP8_EPS = 128, 2.0**-13  # fp8 tensor cores keep 14 bits until the sum is promoted to f32
 
 
@@ -162,7 +163,7 @@ def summation_error(terms: Terms) -> torch.Tensor:
     short_runs = arithmetic.math is MathPrecision.FP8
     error = peak = a.new_zeros(())
     # Nothing is lost from whole numbers while they fit the accumulator.
-    if not (
+    if terms.f16x3 or not (
         all(torch.equal(x, x.round()) for x in (a, b))
         and terms.initial % 1 == 0
         and (size_a @ size_b).max() + abs(terms.initial) <= 1 / info.eps
@@ -173,6 +174,9 @@ def summation_error(terms: Terms) -> torch.Tensor:
         error = (a.shape[-1] + _SPARE_ADDITIONS) * info.eps * (peak + info.tiny)
         if short_runs:
             error = error + min(a.shape[-1], _FP8_RUN) * _FP8_EPS * mass
+    if terms.f16x3:
+        across = a.abs().amax(-1, True) * b.abs().sum(-2, True) + a.abs().sum(-1, True) * b.abs().amax(-2, True)
+        error = error + _F16X3_FLOOR * across
     if arithmetic.math is MathPrecision.TF32:
         tie_a, tie_b = _ties(terms.a), _ties(terms.b)
         error = error + tie_a @ (size_b + tie_b) + size_a @ tie_b

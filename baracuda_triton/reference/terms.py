@@ -31,6 +31,7 @@ class Terms:
     out_dtype: torch.dtype
     vector_dims: tuple[int, ...]  # dimensions of the result that vector operands take away
     exact: bool  # an int32 result whose epilogue stays in integers
+    f16x3: bool  # f32 operands may be multiplied as two scaled f16 parts
 
     @property
     def arithmetic(self) -> Arithmetic:
@@ -98,6 +99,7 @@ def read_terms(
         out_dtype,
         vector_dims,
         arithmetic.accumulator == out_dtype == torch.int32 and whole and unscaled,
+        precision == "f16x3" and kinds[0] is ElementKind.F32_STRICT,
     )
 
 
@@ -109,7 +111,7 @@ def _kind(operand: torch.Tensor | Packed, precision: str | None) -> ElementKind:
     if isinstance(operand, Packed):
         return operand.kind
     if precision not in (None, *PRECISIONS):
-        raise InvalidProblemError(f"precision is {precision!r}; it must be 'ieee', 'tf32', 'split' or None")
+        raise InvalidProblemError(f"precision is {precision!r}; it must be None or one of {PRECISIONS}")
     if operand.dtype == torch.float32:
         tf32 = (precision or torch.backends.cuda.matmul.fp32_precision) == "tf32"
         return ElementKind.F32 if tf32 else ElementKind.F32_STRICT

@@ -40,7 +40,10 @@ require(
         "compiler:ASTSource": "fn signature constexprs attrs",
         "compiler:ASTSource.hash": "self",
         "backends.nvidia.compiler:CUDABackend.make_cubin": "self src metadata opt capability",
-        **{f"backends.nvidia.compiler:CUDAOptions.{name}": "" for name in ("arch", "maxnreg", "enable_fp_fusion")},
+        **{
+            f"backends.nvidia.compiler:CUDAOptions.{name}": ""
+            for name in ("arch", "maxnreg", "enable_fp_fusion", "ptx_options")
+        },
     },
 )
 
@@ -72,6 +75,7 @@ def compile_kernel(kernel: Kernel, key: str) -> Compiled:
     ptx = rewrite(compiled.asm["ptx"], kernel)
     if ptx != compiled.asm["ptx"]:
         backend = make_backend(target)
+        options |= {"ptx_options": "-O1"} if kernel.ordered_fmas else {}  # or the assembler would undo the order
         cubin = backend.make_cubin(ptx, {}, backend.parse_options(options), kernel.gpu)
     _check_needs(kernel, metadata)
     boxes = [Box(box["block_size"], box["swizzle"]) for box in getattr(metadata, "tensordesc_meta", None) or ()]
@@ -92,8 +96,8 @@ def _check_needs(kernel: Kernel, metadata: Any) -> None:
         raise mismatch("triton", "it describes TMA's boxes in another way")
     if kernel.warp_groups > 1 and metadata.shared > kernel.buffer_bytes:
         raise mismatch("triton", f"it wants {metadata.shared} bytes of shared memory, and not {kernel.buffer_bytes}")
-    if metadata.num_ctas != 1 or metadata.profile_scratch_size or metadata.global_scratch_size > kernel.scratch_bytes:
-        raise mismatch("triton", "its kernel wants a cluster or scratch memory, as when it is instrumented")
+    if metadata.num_ctas != 1 or metadata.profile_scratch_size or metadata.global_scratch_size != kernel.scratch_bytes:
+        raise mismatch("triton", "its kernel wants a cluster or other scratch memory, as when it is instrumented")
 
 
 def _parameter_sizes(ptx: str) -> list[int]:

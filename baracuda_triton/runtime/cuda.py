@@ -18,13 +18,16 @@ from ..errors import InternalError
 from ..problem import Device, round_up
 from ..versions import mismatch
 from .binaries import binary_for, is_compiled
-from .launch import SLOTS, Address, Binary, Box, Descriptor, Integer, Kernel, Launch, Place, Runner, Scalar
+from .launch import OVERLAPS, SLOTS, Address, Binary, Box, Descriptor, Integer, Kernel, Launch, Place, Runner, Scalar
 from .tracing import Symbol
 
 _MAP_WORDS = 16  # a TMA descriptor has 128 bytes
 _Type = driver.CUtensorMapDataType
 # TMA only copies, so unsigned integers stand for every type.
 _TYPE_BY_SIZE = {size: getattr(_Type, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}") for size in (1, 2, 4)}
+_WORDS = (*SLOTS, OVERLAPS)
+_TRUE = struct.unpack("q", struct.pack("d", 1.0))[0]
+_last_captured: list[Any] = []  # the graph node of our latest kernel
 _loaded: dict[tuple[Kernel, int | None], tuple[Binary, Any]] = {}
 
 
@@ -42,11 +45,12 @@ class Program:
         self._pack = struct.Struct(f"Q2d{addresses}Q").pack_into
         arguments = [argument for launch in launches for argument in launch.kernel.runtime_arguments]
         descriptors = sum(isinstance(argument, Descriptor) for argument in arguments)
-        most = len(SLOTS) + 2 * len(arguments) + 13 * descriptors + 5 * len(launches)  # words of either kind
+        most = len(_WORDS) + 2 * len(arguments) + 13 * descriptors + 5 * len(launches)  # words of either kind
         self._fixed_words = round_up(most, _MAP_WORDS)
         memory = mmap.mmap(-1, 8 * (2 * self._fixed_words + descriptors * _MAP_WORDS), mmap.MAP_PRIVATE)  # so aligned
         self._frame, self._base = memoryview(memory).cast("q"), ctypes.addressof(ctypes.c_char.from_buffer(memory))
-        self._free, self._values_at = len(SLOTS), self._fixed_words + descriptors * (_MAP_WORDS + 1)
+        self._free, self._values_at = len(_WORDS), self._fixed_words + descriptors * (_MAP_WORDS + 1)
+        self._frame[len(SLOTS)], self._pdl = _TRUE, all(launch.pdl for launch in launches)
         self._symbols: dict[str, int] = {}
         self.symbols: list[Symbol] = []  # whose values `bind` takes
         self._shifted: list[tuple[int, int, int, int]] = []  # a word, made from a slot, another word and an alignment
@@ -82,11 +86,24 @@ class Program:
                     if status := driver.cuTensorMapReplaceAddress(view, frame[wanted])[0]:
                         _check(status)
                     frame[held] = frame[wanted]
+            if stream and self._pdl and driver.cuStreamIsCapturing(stream)[1]:
+                return self._capture(stream)
             for config, function, parameters, _, _ in self._steps:
                 config.hStream = stream
                 if status := driver.cuLaunchKernelEx(config, function, parameters, 0)[0]:
                     _check(status)
         return None
+
+    def _capture(self, stream: int) -> None:
+        """In a graph, PDL delays a kernel by 0.4 us if the one before does not signal it, as torch's do not."""
+        for config, function, parameters, _, _ in self._steps:
+            overlaps = _latest_nodes(stream) == _last_captured
+            try:
+                config.hStream, config.numAttrs, self._frame[len(SLOTS)] = stream, int(overlaps), _TRUE * overlaps
+                _check(*driver.cuLaunchKernelEx(config, function, parameters, 0))
+            finally:
+                config.numAttrs, self._frame[len(SLOTS)] = 1, _TRUE
+            _last_captured[:] = _latest_nodes(stream)
 
     def _switch_to(self, state: bytearray) -> None:
         """A state that has never run holds only integers, and is not current until its descriptors are encoded.
@@ -111,7 +128,7 @@ class Program:
                 case Address(place=place):
                     words.append(self._address(place))
                 case Scalar(slot=slot):
-                    words.append(SLOTS.index(slot))
+                    words.append(_WORDS.index(slot))
                 case Descriptor():
                     words += self._describe(argument, next(boxes))
         scratch = self._address(Place("workspace"), 8 * _MAP_WORDS) if launch.kernel.scratch_bytes else self._word(0)
@@ -203,6 +220,11 @@ def _load(kernel: Kernel, device: Device) -> tuple[Binary, Any]:
         _check(*driver.cuFuncSetAttribute(function, limit, binary.shared_memory))
         _loaded[key] = (binary._replace(cubin=b""), function)
     return _loaded[key]
+
+
+def _latest_nodes(stream: int) -> list[int]:
+    status, _, _, _, nodes, *_ = driver.cuStreamGetCaptureInfo(stream)
+    return [] if status else [int(node) for node in nodes]
 
 
 def _check(status: Any, result: Any = None) -> Any:

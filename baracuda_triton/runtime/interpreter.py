@@ -20,6 +20,7 @@ from triton.runtime.jit import JITFunction
 from ..errors import InternalError
 from ..versions import remark, require
 from .launch import (
+    OVERLAPS,
     SLOTS,
     TRITON_LOCK,
     TRITON_TYPES,
@@ -43,7 +44,7 @@ require("triton", {"runtime.interpreter:_patch_lang": "fn", "runtime.interpreter
 def interpret(
     launches: Sequence[Launch], stream: int, workspace: int, alpha: float, beta: float, at: Sequence[int]
 ) -> None:
-    slots = dict(zip(SLOTS, (workspace, alpha, beta, *at), strict=False))
+    slots = dict(zip(SLOTS, (workspace, alpha, beta, *at), strict=False)) | {OVERLAPS: 1.0}
     for launch in launches:
         try:
             _interpret(launch, slots)

@@ -14,6 +14,7 @@ from ..problem.operands import ADDRESS_SLOTS
 
 # What a run is given, in order. A launch names these; offsets into the workspace are added by the runner.
 SLOTS = ("workspace", "alpha", "beta", *ADDRESS_SLOTS)
+OVERLAPS = "overlaps"  # a scalar that the runner sets itself: 0 where a kernel is known not to start early
 # The interpreter patches `triton.language` while it runs, so it shares one lock with the compiler.
 TRITON_LOCK = threading.RLock()
 
@@ -66,7 +67,7 @@ class Integer:
 
 @dataclass(frozen=True, slots=True)
 class Scalar:
-    """alpha or beta, as f64."""
+    """alpha, beta or `OVERLAPS`, as f64."""
 
     slot: str
 
@@ -120,6 +121,7 @@ class Kernel:
     buffer_bytes: int = 0  # all the shared memory that Triton may allocate, since the roles would share its scratch
     reserved_shared: int = 0  # bytes after that
     cluster: int = 1  # blocks
+    ordered_fmas: bool = False  # see `fma_order`
     streaming_stores: bool = False  # what TMA stores is the first to leave L2
 
     @functools.cached_property

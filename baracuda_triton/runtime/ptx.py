@@ -8,6 +8,7 @@ import functools
 import re
 from collections.abc import Callable
 
+from .fma_order import in_snake_order
 from .launch import Instruction, Kernel
 
 Replacement = str | Callable[[re.Match[str]], str]
@@ -52,6 +53,8 @@ def rewrite(ptx: str, kernel: Kernel) -> str:
         ptx = _replace_all(ptx, _WGMMA, functools.partial(_narrowed, kernel.width))
     if kernel.warp_groups > 1:
         ptx = _with_roles(ptx, kernel)
+    if kernel.ordered_fmas:
+        ptx = in_snake_order(ptx)
     if kernel.streaming_stores:
         ptx = re.sub(r"(cp\.async\.bulk\.tensor\S*\.bulk_group)([^;]*);", rf"\1.L2::cache_hint\2, {_EVICT_FIRST};", ptx)
     return ptx

@@ -24,7 +24,7 @@ _SERIES: list[tuple[Kind, Kind, str, int, float, list[dict[str, Any]]]] = [
     (Kind.F32, Kind.F32, "any", 90, 5e10, [{}, {}, _RRR]),
     (Kind.FP8_E4M3, Kind.FP8_E4M3, "any", 50, 1e11, [{"scales": True}]),
     (Kind.F32_STRICT, Kind.F32_STRICT, "any", 80, 1e10, [{}, _RRR]),
-    (Kind.F32_STRICT, Kind.F32_STRICT, "any", 25, 2e10, [{"split_f32": True}]),
+    (Kind.F32_STRICT, Kind.F32_STRICT, "any", 25, 2e10, [{"split_f32": "split"}]),
     (Kind.F64, Kind.F64, "any", 50, 1e10, [{}]),
     (Kind.S4, Kind.S4, "any", 25, 1e11, [{}]),
     (Kind.BIN, Kind.BIN, "any", 20, 2e11, [{}]),

@@ -106,7 +106,7 @@ class Shape:
             c=self.c,
             scales=self.scales,
             scale_group=self.scale_group,
-            split_f32=self.precision == "split",
+            split_f32=self.precision,
             grouping=Grouping(self.grouping) if self.groups else Grouping.NONE,
             preactivation=self.preactivation,
         )
@@ -124,7 +124,7 @@ class Shape:
             dtype="f32" if problem.split_f32 else problem.a_kind,
             b_dtype=None if problem.b_kind is problem.a_kind else problem.b_kind,
             out_dtype=None if usual_result else problem.d.dtype,
-            precision="split" if problem.split_f32 else None,
+            precision=problem.split_f32 or None,
             layout=layout_of(problem),
             batch=1 if grouped else count,
             groups=count if grouped else 0,

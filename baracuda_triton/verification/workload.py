@@ -98,7 +98,7 @@ class Workload:
             found[name] = whole if kind.packing == 1 else Packed(whole, kind, dim, len(part.k))
         if found["a"].shape[-1] == 0 and problem.b_format.scale_block:
             del found["scale_b"]
-        precision = {ElementKind.F32: "tf32", ElementKind.F32_STRICT: "split" if problem.split_f32 else "ieee"}
+        precision = {ElementKind.F32: "tf32", ElementKind.F32_STRICT: problem.split_f32 or "ieee"}
         return found | {
             "alpha": self.alpha,
             "beta": self.beta,

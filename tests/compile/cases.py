@@ -57,14 +57,14 @@ TMA_CASES = {
     "s4": ("tma 64x64x128, 4 warps, 2 stages", Kind.S4, {"m": 70, "k": 255}),
     "fp8": ("tma 192x128x128, 8 warps, 2 stages, swap", Kind.FP8_E4M3, {"k": 400, "scales": True}),
     "split f32": (
-        "tma 128x128x64, 8 warps, 3 stages",
+        "tma 128x128x64, 8 warps, 3 stages, pack",
         Kind.F32_STRICT,
-        {"m": 70, "n": 72, "k": 100, "split_f32": True},
+        {"m": 70, "n": 72, "k": 100, "split_f32": "split"},
     ),
     "split f32 by rows": (
-        "tma 128x128x64, 8 warps, 3 stages",
+        "tma 128x128x64, 8 warps, 3 stages, pack",
         Kind.F32_STRICT,
-        {"n": 72, "k": 100, "split_f32": True, "grouping": Grouping.ROWS, "batch": 3, "c": True},
+        {"n": 72, "k": 100, "split_f32": "split", "grouping": Grouping.ROWS, "batch": 3, "c": True},
     ),
     "multicast": ("tma 64x64x64, 4 warps, 3 stages, cluster 2x1x1", Kind.BF16, {"m": 130, "batch": 2}),
     "multicast with C": (
@@ -86,6 +86,24 @@ TMA_CASES = {
         Kind.S8,
         {"m": 70, "n": 80, "k": 528, "out_dtype": torch.int8, "scales": True},
     ),
+    "f16x3": (
+        "tma 128x128x64, 8 warps, 3 stages, pack",
+        Kind.F32_STRICT,
+        {"m": 70, "n": 72, "k": 100, "split_f32": "f16x3", "layout": "rrr", "bias": torch.float32},
+    ),
+    "split f32 without parts": (
+        "tma 32x64x32, 4 warps, 3 stages",
+        Kind.F32_STRICT,
+        {"m": 20, "k": 70, "split_f32": "split"},
+    ),
+    "f32 in snake order": ("tma 128x128x16, 4 warps, 3 stages, pack", Kind.F32_STRICT, {"k": 72}),
+    "unaligned rows": (TWO_GROUPS, Kind.BF16, {"n": 301, "bias": BF16}),
+    "unaligned bytes": (
+        "tma 48x128x128, 8 warps, 3 stages, swap",
+        Kind.S8,
+        {"m": 70, "n": 141, "k": 272, "out_dtype": torch.int8},
+    ),
+    "column-major D": (PINGPONG, Kind.BF16, {"layout": "rcc"}),
     "tanh": (THIN, Kind.F16, {"m": 20, "activation": "gelu_tanh"}),
     "exact": (PINGPONG, Kind.S8, {"k": 208, "c": True, "bias": torch.int32, "activation": "relu"}),
     "rows with C": (TWO_GROUPS, Kind.BF16, {"grouping": Grouping.ROWS, "batch": 4, "c": True, "activation": "gelu"}),

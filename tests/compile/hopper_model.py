@@ -5,6 +5,7 @@ them, so that reusing a buffer too early gives a wrong result. Layouts are ignor
 """
 
 import collections
+import ctypes
 import functools
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +20,7 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 
 from baracuda_triton.kernels import pdl
-from baracuda_triton.kernels.tma import main_loop, primitives
+from baracuda_triton.kernels.tma import kernel, main_loop, primitives, unaligned
 from baracuda_triton.kernels.tma import store as store_module
 from baracuda_triton.runtime import compiler
 from baracuda_triton.runtime import interpreter as our_interpreter
@@ -74,6 +75,7 @@ class Cluster:
     def __init__(self, first, kernel):
         self.first, self.size, self.reserved = first, kernel.cluster, kernel.reserved_shared
         self.memory, self.barriers, self.inboxes, self.ended = {}, {}, {}, set()
+        self.own = np.zeros((self.size, self.reserved), np.uint8)  # indexed from its end
         self.threads, self.meetings = 128 * kernel.warp_groups * kernel.cluster, collections.Counter()
 
     def buffer(self, key, shape, dtype):
@@ -139,6 +141,18 @@ def send(values, block, address, barrier):
     role.cluster.inboxes[integer(block), integer(address)] = values
     if integer(block) != role.rank:
         signal(integer(block), barrier, nbytes=-nbytes)
+
+
+def put(addresses, values):
+    at, data = np.broadcast_arrays(addresses.handle.data, values.handle.data)
+    role.cluster.own[role.rank, at[..., None] + np.arange(data.itemsize)] = data[..., None].copy().view(np.uint8)
+
+
+def copy_out(targets, sources, wanted, nbytes):
+    target, source, inside = np.broadcast_arrays(*(x.handle.data for x in (targets, sources, wanted)))
+    for to, start in zip(target[inside.astype(bool)].tolist(), source[inside.astype(bool)].tolist(), strict=True):
+        assert to % nbytes == start % nbytes == 0
+        ctypes.memmove(to, role.cluster.own[role.rank, start : start + nbytes].tobytes(), nbytes)
 
 
 class TensorMap:
@@ -260,6 +274,7 @@ def install(monkeypatch):
             "full": lambda shape, fill, dtype, layout: tl.full(shape, fill, dtype),
             "static_range": range,
             "constexpr": lambda value: value,
+            "BlockedLayout": nothing,
             "SliceLayout": nothing,
             "DotOperandLayout": nothing,
             "dot_fma": lambda a, b, sums: tl.dot(a, b, sums, input_precision="ieee"),
@@ -271,7 +286,7 @@ def install(monkeypatch):
             "reserved": lambda nbytes: our_interpreter._scalar(-integer(nbytes), np.int32, "i32"),
             "warp_index": lambda: our_interpreter._scalar(role.warp, np.int32, "i32"),
             **dict.fromkeys(("become_consumer", "become_producer", "prefetch_descriptors"), nothing),
-            **dict.fromkeys(("publish_barriers", "clear", "lock", "unlock", "sync_warps"), nothing),
+            **dict.fromkeys(("publish_barriers", "clear", "lock", "unlock", "keep_apart"), nothing),
             "init": init,
             "signal_meeting": lambda name, threads: attend((role.rank, integer(name))),
             "wait_at_meeting": lambda name, threads: attend((role.rank, integer(name)), threads, wait=True),
@@ -286,9 +301,10 @@ def install(monkeypatch):
             "route_loads": route,
             "skewed": skewed,
             "load": load,
+            "put": put,
+            "copy_out": copy_out,
             "send": send,
             "receive": lambda like, address: role.cluster.inboxes[role.rank, integer(address)],
-            "async_store": store,
         },
         type(interpreter.interpreter_builder): {
             "create_get_program_id": lambda builder, axis: TensorHandle(
@@ -302,7 +318,9 @@ def install(monkeypatch):
             ),
         },
         pdl: {"gdc_wait": nothing, "gdc_launch_dependents": nothing},
-        store_module: {"fence_async_shared": nothing},
+        kernel: {"sync_warps": nothing},
+        unaligned: {"sync_warps": nothing},
+        store_module: {"fence_async_shared": nothing, "sync_warps": nothing, "tma_store": store},
         main_loop: {
             "warpgroup_mma": multiply,
             "warpgroup_mma_init": lambda sums: sums,

@@ -17,7 +17,6 @@ from baracuda_triton.runtime.binaries import key_of
 from baracuda_triton.runtime.compiler import compile_kernel
 from baracuda_triton.runtime.cuda import parameter_sizes
 from baracuda_triton.types import ElementKind as Kind
-from baracuda_triton.types import MathPrecision
 
 from .cases import TMA_CASES, build, needs_hopper_kernels
 
@@ -35,7 +34,7 @@ PRODUCTS = {
     "f16 odd": (Kind.F16, Kind.F16, {"n": 2049, "k": 2047}, MMA + "f16.f16", WGMMA + "f16.f16"),
     "tf32": (Kind.F32, Kind.F32, {"layout": "rrr"}, MMA + "tf32.tf32", WGMMA + "tf32.tf32"),
     "f32": (Kind.F32_STRICT, Kind.F32_STRICT, {}, r"fma\.rn\.f32", r"fma\.rn\.f32"),
-    "split f32": (Kind.F32_STRICT, Kind.F32_STRICT, {"split_f32": True}, MMA + "bf16.bf16", WGMMA + "bf16.bf16"),
+    "split f32": (Kind.F32_STRICT, Kind.F32_STRICT, {"split_f32": "split"}, MMA + "bf16.bf16", WGMMA + "bf16.bf16"),
     "f64": (Kind.F64, Kind.F64, {"activation": "silu"}, MMA + "f64.f64", MMA + "f64.f64"),
     "s8": (Kind.S8, Kind.S8, FUSED | {"out_dtype": torch.int8}, MMA + "s8.s8", WGMMA + "s8.s8"),
     "u8": (Kind.U8, Kind.U8, {}, MMA + "u8.u8", WGMMA + "u8.u8"),
@@ -107,7 +106,7 @@ def test_tma_paths(name):
     problem, config = build(KNOWN_GPUS["sm90"], *TMA_CASES[name])
     ptx = compiled_ptx(plan_with(problem, config))
     assert "cp.async.bulk.tensor" in ptx
-    if problem.arithmetic.math is MathPrecision.F32:
+    if problem.a_kind is Kind.F32_STRICT and not (problem.split_f32 and config.pack):
         assert "mma.sync" not in ptx and "wgmma" not in ptx
     else:
         assert f"wgmma.mma_async.sync.aligned.m64n{config.mma_shape[1]}k" in ptx

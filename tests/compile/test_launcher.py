@@ -34,7 +34,7 @@ def split_plan(gpu, **changes):
 
 def test_arguments_arrive_in_order_on_the_right_gpu_and_stream(mock_gpu):
     product, reduce = run(mock_gpu, split_plan(mock_gpu), alpha=0.1)
-    assert [value for value in product.values if value >= A] == [A, B, WORKSPACE, WORKSPACE, A, B]
+    assert [value for value in product.values if A <= value < STREAM] == [A, B, WORKSPACE, WORKSPACE, A, B]
     assert product.values[:8] == [A, 264, 5, 2, 1, 528, 5 * 528, 528]
     assert product.values[8:16] == [1, 2, 5, 264, 264, 5 * 264, 264, 1]
     assert product.blocks == 2 * 2 * 5
@@ -48,6 +48,18 @@ def test_plans_that_share_a_program_keep_their_own_descriptors(mock_gpu):
     for plan, a in zip(plans * 3, (A, A, A + 256, A, A, A + 512), strict=True):
         assert run(mock_gpu, plan, a)[0].values[:3] == [a, 264, plan.problem.m]
     assert len(mock_gpu.encoded) == 2 * 3
+
+
+def test_in_a_graph_a_kernel_starts_early_only_after_one_of_ours(mock_gpu):
+    plan, mock_gpu.graph = split_plan(mock_gpu), []
+    run(mock_gpu, plan)
+    run(mock_gpu, plan)
+    mock_gpu.graph.append(-1)
+    run(mock_gpu, plan)
+    mock_gpu.graph.append(-1)
+    mock_gpu.graph = None
+    run(mock_gpu, plan)
+    assert [launch.pdl for launch in mock_gpu.launches][1:] == [1, 1, 1, 0, 1, 1, 1]
 
 
 def test_a_failed_launch_raises_and_the_next_one_works(mock_gpu):

@@ -38,6 +38,12 @@ CASES = [
     ("tma_swap_2", Family("bf16", grouping=TABLE, out_dtype=torch.float32)),
     ("tma_2", Family("bf16", grouping=TABLE, gated=True, activation="gelu", bias=BF16)),
     ("tma_thin", Family("f32_simt", grouping=DEPTH, layout="crr")),
+    ("pack", Family("f32_simt", grouping=ROWS, layout="rrr", split_f32="f16x3", c=True)),
+    ("tma_pack", Family("f32_simt", grouping=COLUMNS, split_f32="f16x3", bias=BF16)),
+    ("multistage", Family("bf16", grouping=ROWS, layout="rrr", gated=True, activation="silu")),
+    ("multistage", Family("f16", grouping=TABLE, c=True)),
+    ("multistage", Family("f64", "unaligned", grouping=TABLE)),
+    ("multistage", Family("bf16", grouping=DEPTH, layout="crr")),
     ("tma_pingpong", Family("f16", grouping=ROWS, layout="rrr")),
     ("tma_pingpong", Family("bf16", grouping=TABLE)),
 ]

@@ -13,7 +13,8 @@ from baracuda_triton.verification import Workload
 from tests.support.cases import Family, plant
 from tests.support.paths import multiply, prepared
 
-SPLIT_F32 = Family("f32_simt", "ragged", split_f32=True)
+SPLIT_F32 = Family("f32_simt", "ragged", split_f32="split")
+F16X3 = Family("f32_simt", "ragged", split_f32="f16x3")
 
 
 def planned(family, m, n, k, **changes):
@@ -87,7 +88,10 @@ def test_one_scale_is_not_read_as_many():
         ("swap", Family("f16*u4", "ragged", scale_group=32)),
         ("pack", SPLIT_F32),
         ("tma_narrowed", Family("bf16", c=True)),
-        ("tma_2", SPLIT_F32),
+        ("tma_pack", SPLIT_F32),
+        ("pack", F16X3),
+        ("tma_pack", F16X3),
+        ("multistage", Family("f64", "ragged")),
     ],
     ids=str,
 )
@@ -102,12 +106,13 @@ def test_infinities_and_nan_reach_only_their_own_rows_and_columns(path, family, 
     assert 0 < workload.buffers["d"].view.isfinite().float().mean() < 1
 
 
-@pytest.mark.parametrize("path", ["pack", "tma_2"])
+@pytest.mark.parametrize("family", [SPLIT_F32, F16X3], ids=str)
+@pytest.mark.parametrize("path", ["pack", "tma_pack"])
 @pytest.mark.parametrize(
     ("left", "right"), [(0, 0), (-45, -45), (44, 44), (-55, 50), (124, -20), (-130, 100), (-145, 120), (-70, -68)]
 )
-def test_split_f32_over_every_exponent(path, left, right):
-    workload, plan = prepared(SPLIT_F32, path, 33, 17, 75)
+def test_split_f32_over_every_exponent(family, path, left, right):
+    workload, plan = prepared(family, path, 33, 17, 75)
     for name, exponent in (("a", left), ("b", right)):
         view = workload.buffers[name].view
         view.copy_(view.double() * 2.0**exponent)
@@ -116,14 +121,25 @@ def test_split_f32_over_every_exponent(path, left, right):
     assert workload.buffers["d"].view.isfinite().all()
 
 
-@pytest.mark.parametrize("path", ["pack", "tma_2"])
-def test_split_f32_is_as_accurate_as_torchs_ieee_product(device, path):
+@pytest.mark.parametrize("family", [SPLIT_F32, F16X3], ids=str)
+@pytest.mark.parametrize("path", ["pack", "tma_pack"])
+def test_split_f32_is_as_accurate_as_torchs_ieee_product(device, family, path):
     generator = torch.Generator().manual_seed(0)
     m, k = (1025, 1025) if device.type == "cuda" else (33, 513)
     a, b = torch.randn(m, k, generator=generator), torch.randn(k, m, generator=generator)
     exact = a.double() @ b.double()
     ieee = (a.to(device) @ b.to(device)).cpu()
-    assert (multiply(SPLIT_F32, path, a, b) - exact).norm() <= (ieee - exact).norm()
+    assert (multiply(family, path, a, b) - exact).norm() <= (ieee - exact).norm()
+
+
+@pytest.mark.parametrize("path", ["pack", "tma_pack"])
+def test_f16x3_scales_each_row_and_column_alone_and_keeps_a_tiny_factor_of_infinity(path):
+    generator = torch.Generator().manual_seed(0)
+    a, b = torch.randn(33, 75, generator=generator), torch.randn(75, 17, generator=generator)
+    rows, columns = (2.0 ** torch.randint(-60, 60, shape, generator=generator) for shape in ((33, 1), (1, 17)))
+    assert torch.equal(multiply(F16X3, path, a * rows, b * columns), multiply(F16X3, path, a, b) * rows * columns)
+    a[0, 0], b[0, 0] = torch.inf, -1e-30
+    assert multiply(F16X3, path, a, b)[0, 0] == -torch.inf
 
 
 @pytest.mark.parametrize("path", ["pointer", "tma_1"])

@@ -191,7 +191,7 @@ def test_a_plan_that_wants_a_workspace_insists_on_it(device):
         *(({"element": dtype}, 3, "ElementKind.F16") for dtype in (torch.complex64, torch.bool, torch.int64, "f16")),
         ({"b_element": E.BF16}, 3, "f16 x s8"),
         ({"out_dtype": torch.int8}, 3, "torch.float32"),
-        ({"split_f32": True}, 3, "F32_STRICT"),
+        ({"split_f32": "split"}, 3, "F32_STRICT"),
         ({"b_element": E.S4, "scale_group": 48}, 3, "32, 64, 128"),
         ({"element": E.BIN, "epilogue": EpilogueKind.BIAS}, 3, "1-bit"),
     ],

@@ -23,6 +23,7 @@ class MockGpu:
         self.card = card._replace(ordinal=0)
         self.launches, self.encoded, self.compiles, self.contexts = [], [], [], [None]
         self.status, self.listening = SUCCESS, True
+        self.graph = None  # its nodes, while one is being captured
         self._kernels, self._compiled = [], set()
         for name in ("cuInit", "cuDeviceGet", "cuFuncSetAttribute", "cuModuleLoadData"):
             monkeypatch.setattr(driver, name, lambda *_: (SUCCESS, None))
@@ -77,13 +78,21 @@ class MockGpu:
         ctypes.c_int64.from_address(view.getPtr()).value = address
         return (SUCCESS,)
 
+    def cuStreamIsCapturing(self, stream):
+        return SUCCESS, self.graph is not None
+
+    def cuStreamGetCaptureInfo(self, stream):
+        return SUCCESS, 1, 0, None, self.graph[-1:], 1
+
     def cuLaunchKernelEx(self, config, kernel, parameters, extra):
+        if self.graph is not None:
+            self.graph.append(len(self.graph))
         if self.listening:
             sizes = cuda.parameter_sizes(kernel)
             cells, values = (ctypes.c_void_p * len(sizes)).from_address(parameters), []
             for cell, size in zip(cells, sizes, strict=True):
                 assert cell % size == 0
                 values += struct.unpack_from({4: "i", 8: "q", 128: "8q"}[size], ctypes.string_at(cell, size))
-            where = {"stream": int(config.hStream), "context": self.contexts[-1]}
+            where = {"stream": int(config.hStream), "context": self.contexts[-1], "pdl": config.numAttrs}
             self.launches.append(SimpleNamespace(kernel=kernel, blocks=config.gridDimX, values=values, **where))
         return (self.status,)

@@ -26,6 +26,15 @@ PATHS = {
     "tma_swap_2": Config("tma", 48, 128, 128, warps=8, stages=3, swap=True),
     "tma_thin": Config("tma", 16, 64, 128, warps=4, stages=3),
     "tma_split": Config("tma", 64, 64, 128, warps=4, stages=2, split=3),
+    "tma_multicast": Config("tma", 64, 64, 128, warps=4, stages=3, cluster_m=2, cluster_n=2),
+    "tma_multicast_swap": Config("tma", 48, 128, 128, warps=8, stages=5, swap=True, cluster_n=2),
+    "tma_cluster_sum": Config("tma", 128, 64, 128, warps=8, stages=3, cluster_k=2),
+    "tma_cluster_sum_swap": Config("tma", 16, 64, 256, warps=4, stages=3, swap=True, cluster_k=4),
+    "tma_pack": Config("tma", 128, 128, 128, warps=8, stages=3, pack=True),
+    "tma_snake": Config("tma", 128, 128, 64, warps=4, stages=3, pack=True),
+    "multistage": Config("multistage", 64, 64, 128, warps=4, stages=3),
+    "multistage_pack": Config("multistage", 128, 64, 128, warps=8, stages=2, pack=True),
+    "multistage_split": Config("multistage", 64, 64, 128, warps=4, stages=4, split=2),
     "tma_pingpong": Config("tma", 64, 128, 128, warps=8, stages=4, pingpong=True),
 }
 
@@ -35,7 +44,9 @@ def config_for(path, family):
     config = PATHS[path]
     if config.kernel == "tma" and device_for().arch is not ArchSku.SM90A:
         pytest.skip("needs Hopper's kernels")
-    size = 2 if family.features.get("split_f32") else family.a_kind.dtype.itemsize
+    if config.kernel == "multistage" and device_for().ordinal is None:
+        pytest.skip("needs a GPU")
+    size = 2 if family.features.get("split_f32") and config.pack else family.a_kind.dtype.itemsize
     packing = family.a_kind.packing if config.kernel == "pointer" else 1
     return config._replace(tile_k=max(16, config.tile_k // size) * packing)
 

@@ -84,9 +84,9 @@ def describe(
     """A descriptor that fits, written to the block's scratch memory over the last one that this caller made."""
     base = base.to(gl.pointer_type(old.dtype))
     shape = [old.shape[0], old.shape[1], gl.maximum(lines, RAGGED_ROWS), gl.maximum(length, 1)]
-    strides = [old.strides[0], old.strides[1], _leading(matrix, work), 1]
+    leading = _leading(matrix, work)
     primitives.lock(barrier(LOCK, 0))  # Triton builds every role's in the same shared memory
-    made = tma.make_tensor_descriptor(base, shape, strides, block, old.layout)
+    made = tma.make_tensor_descriptor(base, shape, [old.strides[0], old.strides[1], leading, 1], block, old.layout)
     primitives.unlock(barrier(LOCK, 0))
     return made
 

@@ -5,7 +5,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from ..addressing import shifted
-from ..parameters import Epilogue, Extent, Matrix, Pdl, Pipeline, PointerArrays
+from ..gluon_helpers import sync_warps
+from ..parameters import Epilogue, Extent, Matrix, Pdl, Pipeline, PointerArrays, Work
 from ..pdl import prefetch, wait_for_previous
 from ..schedule import ceil_div, first_cursor, locate
 from . import primitives
@@ -36,7 +37,7 @@ def tma_gemm(
     rhs = _buffers(spec.rhs_buffers, gl.constexpr(spec.rhs_stage), a.dtype if spec.swap else b.dtype)
     pipeline = Pipeline(lhs, rhs, gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout()))
     stored: gl.constexpr = epilogue.outputs[0].matrix.address.dtype.element_ty
-    staging = _buffers(2 * spec.consumers, gl.constexpr(spec.d_block), stored)
+    staging = lhs if spec.by_rows else _buffers(2 * spec.consumers, gl.constexpr(spec.d_block), stored)
 
     warp = primitives.warp_index()
     producer: gl.constexpr = 4 * spec.consumers
@@ -97,13 +98,12 @@ def consume(
             else:
                 if not fits(descriptors[0], epilogue.outputs[0].matrix, work, rows, cols):
                     tma.store_wait(0)  # for the descriptor that is about to be overwritten
-                    primitives.sync_warps()
-                    block: gl.constexpr = gl.constexpr(spec.d_block)
-                    old, matrix = descriptors[0], epilogue.outputs[0].matrix
+                    sync_warps()
                     if consumer == 0:  # each call has a place of its own in global memory
-                        descriptors = (describe(old, arrays.base, matrix, work, rows, cols, block),)
+                        primitives.keep_apart()
+                        descriptors = _described(descriptors[0], arrays, epilogue, work, spec)
                     else:
-                        descriptors = (describe(old, arrays.base, matrix, work, rows, cols, block),)
+                        descriptors = _described(descriptors[0], arrays, epilogue, work, spec)
                 origin = array_origin(descriptors[0], arrays.base, epilogue.outputs[0].matrix, work, rows)
             share = shifted(work, 0 if spec.swap else part * spec.mma_m, part * spec.mma_m if spec.swap else 0)
             zeros = gl.full((spec.mma_m, spec.padded_n), 0, gl.float32, accumulator_layout(spec, pipeline.rhs.dtype))
@@ -119,3 +119,11 @@ def consume(
         position += ceil_div(work.depth, spec.tile_k)
         count += 1
     tma.store_wait(0)
+
+
+@gluon.jit
+def _described(
+    old: tma.tensor_descriptor, arrays: PointerArrays, epilogue: Epilogue, work: Work, spec: gl.constexpr
+) -> gl.tuple:
+    rows, cols = work.row + work.rows, work.col + work.cols
+    return (describe(old, arrays.base, epilogue.outputs[0].matrix, work, rows, cols, gl.constexpr(spec.d_block)),)

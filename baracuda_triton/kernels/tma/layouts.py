@@ -15,7 +15,7 @@ def shared_layout(block: list[int], dtype: gl.dtype) -> gl.NVMMASharedLayout:
 def accumulator_layout(spec: Any, dtype: gl.dtype) -> gl.NVMMADistributedLayout | gl.BlockedLayout:
     if spec.ieee:
         # A thread loads four values at once: along K, or else from four neighbouring lines.
-        return gl.BlockedLayout([1 if spec.a_k_major else 4, 1 if spec.b_k_major else 4], [4, 8], [4, 1], [1, 0])
+        return gl.BlockedLayout([1 if spec.a_k_major else 4, 1 if spec.b_k_major else 4], [16, 2], [1, 4], [1, 0])
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, spec.padded_n, 256 // dtype.primitive_bitwidth])
 
 
@@ -30,9 +30,3 @@ def row_layout(cols: int, vector: int) -> gl.BlockedLayout:
     """Neighbouring threads hold neighbouring vectors of a row."""
     across = min(32, cols // vector)
     return gl.BlockedLayout([1, vector], [32 // across, across], [4, 1], [1, 0])
-
-
-@gluon.constexpr_function
-def lanes_layout(lanes: int) -> gl.BlockedLayout:
-    """Every warp holds all the lanes, so that a search for a group needs no barrier."""
-    return gl.BlockedLayout([lanes // 32], [32], [4], [0])

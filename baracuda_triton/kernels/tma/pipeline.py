@@ -6,11 +6,11 @@ In a cluster, blocks that share an operand take turns, by stage, to load it for 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ..gluon_helpers import lanes
 from ..parameters import BARRIER_BYTES, MOST_STAGES, Extent, Pipeline
 from ..pdl import wait_for_previous
 from ..schedule import LANES, count_tiles, place_in_cluster
 from . import primitives
-from .layouts import lanes_layout
 
 # Kinds of barrier, for each stage and for each consumer.
 FULL = gl.constexpr(0)  # the stage has landed
@@ -104,6 +104,6 @@ def own_tiles(extent: Extent, spec: gl.constexpr) -> gl.tuple:
     """The range of the cluster's tiles, and lanes for `locate`. Each search resumes the last, so 32 will do."""
     if spec.grouping != "none":
         wait_for_previous(spec)  # which may be writing the groups' sizes
-    tiles = count_tiles(extent, gl.arange(0, LANES, lanes_layout(LANES)), spec)
+    tiles = count_tiles(extent, lanes(LANES, 4), spec)
     first, step = gl.program_id(0) // spec.cluster_size, gl.num_programs(0) // spec.cluster_size
-    return first, tiles, step, gl.arange(0, 32, lanes_layout(32))
+    return first, tiles, step, lanes(32, 4)

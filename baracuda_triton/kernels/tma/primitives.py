@@ -10,10 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-# These calls were renamed among the Triton versions that we support.
-sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
-async_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
-_async_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+from ..gluon_helpers import sync_warps, tma_load
 
 _FIRST_THREAD = gl.constexpr("mov.b32 x, %tid.x; and.b32 x, x, 127; setp.eq.s32 p, x, 0; ")
 
@@ -115,6 +112,12 @@ def unlock(address: gl.tensor) -> None:
 
 
 @gluon.jit
+def keep_apart() -> None:
+    """Stops the compiler from merging this branch with one that is otherwise the same."""
+    _execute("", ())
+
+
+@gluon.jit
 def join_cluster(blocks: gl.constexpr) -> None:
     """Every warp does this once, when it has no barriers left to set up."""
     if blocks > 1:
@@ -148,7 +151,7 @@ def load(
     descriptor: tma.tensor_descriptor, corner: gl.tuple, target: gl.shared_memory_descriptor, stand_in: gl.tensor
 ) -> None:
     """`stand_in` is a barrier of Gluon's, which `route_loads` replaces."""
-    _async_load(descriptor, corner, stand_in, target)
+    tma_load(descriptor, corner, stand_in, target)
 
 
 @gluon.jit
@@ -168,6 +171,21 @@ def receive(like: gl.tensor, address: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def put(addresses: gl.tensor, values: gl.tensor) -> None:
+    bits: gl.constexpr = values.dtype.primitive_bitwidth
+    gl.inline_asm_elementwise(
+        _putting(bits), "=r,r,r" if bits == 32 else "=r,r,h", [addresses, values], gl.int32, False, 1
+    )
+
+
+@gluon.jit
+def copy_out(targets: gl.tensor, sources: gl.tensor, wanted: gl.tensor, nbytes: gl.constexpr) -> None:
+    """From shared memory to global."""
+    operands = [targets, sources, wanted.to(gl.int32)]
+    gl.inline_asm_elementwise(_copying(nbytes), "=r,l,r,r", operands, gl.int32, False, 1)
+
+
+@gluon.jit
 def _execute(text: gl.constexpr, operands: gl.tuple) -> None:
     block: gl.constexpr = "{ .reg .pred p; .reg .b32 x; " + text + " }"
     gl.inline_asm_elementwise(block, _registers(1, len(operands)), operands, gl.int32, False, 1)
@@ -181,6 +199,18 @@ def _with_registers(change: str, count: int) -> str:
 @gluon.constexpr_function
 def _registers(outputs: int, inputs: int) -> str:
     return ",".join(["=r"] * outputs + ["r"] * inputs)
+
+
+@gluon.constexpr_function
+def _putting(bits: int) -> str:
+    return f"st.shared.b{bits} [$1], $2;"
+
+
+@gluon.constexpr_function
+def _copying(nbytes: int) -> str:
+    kind, value = ("v4.b32", "{x0, x1, x2, x3}") if nbytes == 16 else (f"b{8 * nbytes}", "x0")
+    moves = f"@p ld.shared.{kind} {value}, [$2]; @p st.global.{kind} [$1], {value};"
+    return f"{{ .reg .pred p; .reg .b32 x<4>; setp.ne.s32 p, $3, 0; {moves} }}"
 
 
 @gluon.constexpr_function

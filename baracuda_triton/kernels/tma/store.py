@@ -6,12 +6,14 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from ..addressing import halves, shifted, store_tile
 from ..epilogue import apply_loading, apply_storing, load_operands
+from ..gluon_helpers import indices, indices_in, sync_warps, tma_store
 from ..parameters import BARRIER_BYTES, Epilogue, Output, Work
 from ..schedule import ceil_div, place_in_cluster
 from . import primitives
 from .descriptors import Origin, corner
 from .layouts import row_layout
 from .pipeline import TURN, barrier, block_at
+from .unaligned import store_by_rows
 
 
 @gluon.jit
@@ -45,15 +47,14 @@ def write_part(
         if spec.loads_together:  # before the first barrier, so that they are all in flight
             subtile = _inputs(subtile, vectors[index] if spec.early_vectors else None, epilogue, work, index, spec)
         subtiles += (subtile,)
-    own = 2 * consumer
     if spec.loop_subtiles:
         for turn in range(len(subtiles)):
             subtile = pick(subtiles, turn, 0)
-            stores = _write_subtile(subtile, epilogue, descriptors, origin, work, turn, staging, own, stores, spec)
+            stores = _write_subtile(subtile, epilogue, descriptors, origin, work, turn, staging, consumer, stores, spec)
     else:
         for index in gl.static_range(len(subtiles)):
             stores = _write_subtile(
-                subtiles[index], epilogue, descriptors, origin, work, index, staging, own, stores, spec
+                subtiles[index], epilogue, descriptors, origin, work, index, staging, consumer, stores, spec
             )
     return stores
 
@@ -75,7 +76,7 @@ def write_sum_of_slices(
     arrived = barrier(TURN, consumer)
     size: gl.constexpr = 4 * spec.mma_m * spec.subtile
     # It holds, for each subtile and each half of that, every block's slice.
-    inbox = primitives.reserved(BARRIER_BYTES + (1 + consumer) * spec.inbox_bytes)
+    inbox = primitives.reserved(BARRIER_BYTES) - (1 + consumer) * spec.inbox_bytes
     slices: gl.constexpr = spec.cluster_k * size
     primitives.expect(arrived, ceil_div(spec.subtiles - own, spec.cluster_k) * (spec.halves * (slices - size) // 4))
     primitives.wait_for_cluster(spec.cluster_k)
@@ -99,7 +100,7 @@ def write_sum_of_slices(
             sums += (total,)
             inbox += slices
         inputs = apply_loading(epilogue, sums, loaded, at)
-        stores = _write_subtile(inputs, epilogue, descriptors, origin, work, dealt, staging, 2 * consumer, stores, spec)
+        stores = _write_subtile(inputs, epilogue, descriptors, origin, work, dealt, staging, consumer, stores, spec)
 
 
 @gluon.jit
@@ -121,7 +122,7 @@ def _write_subtile(
     work: Work,
     index: gl.tensor,
     staging: gl.shared_memory_descriptor,
-    own: gl.tensor,
+    consumer: gl.tensor,
     stores: gl.tensor,
     spec: gl.constexpr,
 ) -> gl.tensor:
@@ -130,8 +131,12 @@ def _write_subtile(
     at = work_of(work, index, spec)
     results = apply_storing(epilogue, inputs, at)
     for output in gl.static_range(len(results)):
-        buffer = staging.index(own + (stores + output) % 2)
-        _store(results[output], epilogue.outputs[output], descriptors[output], origin, at, buffer)
+        if spec.by_rows:
+            rows = primitives.reserved(spec.reserved_bytes) + consumer * spec.rows_bytes
+            store_by_rows(results[output], epilogue.outputs[output].matrix, at, rows)
+        else:
+            buffer = staging.index(2 * consumer + (stores + output) % 2)
+            _store(results[output], epilogue.outputs[output], descriptors[output], origin, at, buffer)
     return stores + len(results)
 
 
@@ -147,20 +152,19 @@ def _store(
     """Store through TMA, or through pointers where the matrix has no descriptor."""
     tile = buffer.reshape((values.shape[0], values.shape[1]))
     tma.store_wait(0 if descriptor is None else 1)
-    primitives.sync_warps()
+    sync_warps()
     tile.store(values)
     if descriptor is None:
         layout: gl.constexpr = row_layout(values.shape[1], output.matrix.vector)
-        i = gl.arange(0, values.shape[0], gl.SliceLayout(1, layout))[:, None]
-        j = gl.arange(0, values.shape[1], gl.SliceLayout(0, layout))[None, :]
-        primitives.sync_warps()
+        i, j = indices_in(values.shape[0], values.shape[1], layout)
+        sync_warps()
         store_tile(output.matrix, tile.load(layout), work, output.up, i, j)
     else:
         fence_async_shared()
-        primitives.sync_warps()
+        sync_warps()
         # A subtile beyond the edge is moved back to it, as its corner may have passed 2^31.
         row, col = work.row + gl.minimum(work.rows, 0), work.col + gl.minimum(work.cols, 0)
-        primitives.async_store(descriptor, corner(origin, row, col), buffer)
+        tma_store(descriptor, corner(origin, row, col), buffer)
 
 
 @gluon.jit
@@ -176,13 +180,6 @@ def cut(acc: gl.tensor, spec: gl.constexpr) -> gl.tuple:
 @gluon.jit
 def work_of(work: Work, index: gl.tensor, spec: gl.constexpr) -> Work:
     return shifted(work, index * spec.subtile if spec.swap else 0, 0 if spec.swap else index * spec.subtile)
-
-
-@gluon.jit
-def indices(subtile: gl.tensor) -> gl.tuple:
-    i = gl.arange(0, subtile.shape[0], gl.SliceLayout(1, subtile.type.layout))
-    j = gl.arange(0, subtile.shape[1], gl.SliceLayout(0, subtile.type.layout))
-    return i[:, None], j[None, :]
 
 
 @gluon.jit

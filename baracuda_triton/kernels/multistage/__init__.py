@@ -1,0 +1,1 @@
+"""The multistage backend's kernel, in Gluon: `cp.async` into `mma.sync`, scheduled by hand."""

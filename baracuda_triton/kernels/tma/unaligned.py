@@ -1,0 +1,44 @@
+"""Storing rows that start anywhere. Each is shifted in shared memory to lie as it will in D, within 16 bytes."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ..addressing import pointers, select_matrix
+from ..gluon_helpers import indices, indices_in, sync_warps
+from ..parameters import Matrix, View, Work
+from . import primitives
+from .layouts import row_layout
+
+
+@gluon.jit
+def store_by_rows(values: gl.tensor, matrix: Matrix, work: Work, buffer: gl.tensor) -> None:
+    size: gl.constexpr = values.dtype.primitive_bitwidth // 8
+    vector: gl.constexpr = 16 // size
+    rows: gl.constexpr = values.shape[0]
+    cols: gl.constexpr = values.shape[1]
+    view, length = select_matrix(matrix, work), gl.minimum(work.cols, cols)
+    i, j = indices(values)
+    sync_warps()
+    primitives.put(_row(view, work, buffer, i, size, cols)[1] + j * size, values)
+    sync_warps()
+
+    i, j = indices_in(rows, cols // vector, row_layout(cols // vector, 1))
+    target, source, head = _row(view, work, buffer, i, size, cols)
+    col = head + j * vector
+    primitives.copy_out(target + col, source + col * size, (i < work.rows) & (col + vector <= length), 16)
+
+    # What lies before the first whole vector and after the last is one vector's worth; at D's edge, up to two.
+    i, j = indices_in(rows, vector, row_layout(vector, 1))
+    target, source, head = _row(view, work, buffer, i, size, cols)
+    in_vectors = gl.maximum(length - head, 0) // vector * vector
+    for first in range(0, gl.where(length < cols, 2 * vector, vector), vector):
+        single = first + j + gl.where(first + j < head, 0, in_vectors)
+        primitives.copy_out(target + single, source + single * size, (i < work.rows) & (single < length), size)
+
+
+@gluon.jit
+def _row(matrix: View, work: Work, buffer: gl.tensor, i: gl.tensor, size: gl.constexpr, cols: gl.constexpr) -> gl.tuple:
+    """Where each row starts in D and in the buffer, and its elements before the first boundary."""
+    start = pointers(matrix, work.row, work.col, i, 0)
+    past = start.to(gl.int64).to(gl.int32) & 15
+    return start, buffer + i * (cols * size + 16) + past, (-past & 15) // size
