@@ -20,7 +20,7 @@ def draw_chart(path: Path) -> Path | None:
     if not rows:
         return None
     first = rows[0]
-    by_size = first.suite in ("random", "tuned")
+    by_size = first.suite in ("layers", "random", "tuned")
     figure = Figure(figsize=(10, 5.5 if by_size else 1.5 + 0.22 * len(rows)), layout="constrained")
     axes = figure.subplots()
     (_scatter if by_size else _bars)(axes, rows, _PEERS.get(first.suite, "PyTorch"))

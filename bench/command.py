@@ -16,10 +16,11 @@ from .cases import Case, Settings
 from .records import Row, append_row, read_rows, start_file
 from .report import summary
 from .runner import PATIENCE_S, run_cases
-from .suites import latency, random_problems, scoreboard, tables, tuned
+from .suites import latency, layers, random_problems, scoreboard, tables, tuned
 
 _SUITES: dict[str, Callable[[argparse.Namespace, str], list[Case]]] = {
     "scoreboard": lambda options, gpu: scoreboard.cases(gpu),
+    "layers": lambda options, gpu: layers.cases(options.shapes),
     "torch": lambda options, gpu: tables.torch_cases(),
     "kinds": lambda options, gpu: tables.kinds_cases(),
     "growth": lambda options, gpu: tables.growth_cases(),
@@ -40,6 +41,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--commit", help="the commit to record, in place of asking git")
     add("--no-peers", action="store_true", help="time nothing of PyTorch's")
     add("--no-charts", action="store_true", help="write only the CSV files")
+    add("--shapes", metavar="FILE", action="append", default=[], help="a shape list for `layers` to time instead")
     add("--seed", type=int, default=0, help="of the random problems")
     add("--count", type=int, default=200, help="random problems")
     add("--tuned", type=int, default=0, metavar="N", help="also set the untuned choice against the tuned on N of them")
@@ -81,11 +83,12 @@ def main(arguments: Sequence[str] | None = None, settings: Settings = _DEFAULT) 
 
 
 def _write(rows: Iterable[Row], options: argparse.Namespace) -> list[Path]:
-    """A run of some families, or of the other kernels, does not replace the results of a whole one."""
+    """A run of some families, of a list, or of the other kernels, does not replace the results of a whole one."""
     paths: dict[str, Path] = {}
     for row in rows:
         if row.suite not in paths:
             words = [row.suite, os.environ.get("BARACUDA_TRITON_ARCH"), *(options.family or ())]
+            words += [Path(path).stem for path in options.shapes if row.suite == "layers"]
             paths[row.suite] = options.out / f"{'-'.join(filter(None, words))}.csv"
             start_file(paths[row.suite])
         append_row(paths[row.suite], row)

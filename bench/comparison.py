@@ -71,7 +71,8 @@ class Comparison:
             note=note,
         )
         if row.c_library_recorded_us:
-            row = dataclasses.replace(row, c_library_speedup=row.c_library_recorded_us / timings[best].median_us)
+            alone = settings.time_graphs({best: contenders[best]}, self.rounds, self.replay_us, back_to_back=True)[best]
+            row = dataclasses.replace(row, c_library_speedup=row.c_library_recorded_us / alone.median_us)
         rival = min((name for name in peers if name.startswith(self.against)), key=timings.__getitem__, default=None)
         if rival is None:
             return row

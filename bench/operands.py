@@ -56,7 +56,10 @@ def draw_operands(shape: Shape, device: torch.device) -> Operands:
     # The factor that tames the sums goes where a model would have it: in the scales, or in the weights.
     tamed = "scale_b" if problem.scale_b else "b" if problem.b.dtype.itemsize > 1 else "alpha"
     factors = {"scale_b": 1.0, "b": 1.0, "alpha": 1.0, tamed: values.alpha}
-    a = draw("a", *batch, m, -(-k // problem.a_kind.packing))
+    if shape.layout[0] == "c":
+        a = draw("a", *batch, -(-k // problem.a_kind.packing), m).mT
+    else:
+        a = draw("a", *batch, m, -(-k // problem.a_kind.packing))
     depth = -(-k // problem.b_kind.packing)
     if shape.layout[1] == "c":
         b = draw("b", *stack, n, depth, factor=factors["b"]).mT

@@ -18,7 +18,7 @@ class Row:
     n: int | None = None
     k: int | None = None
     flops: int | None = None
-    clock: str = ""  # "graph": replays of a CUDA graph; "eager": calls from Python
+    clock: str = ""  # "graph": replays of a CUDA graph, each call after another kernel; "eager": calls from Python
     ours_us: float | None = None
     spread_us: float | None = None
     peer_us: float | None = None
@@ -26,7 +26,7 @@ class Row:
     speedup: float | None = None
     target: float | None = None  # the least speed-up that is aimed for
     c_library_recorded_us: float | None = None  # recorded earlier on the same kind of card, not in this run
-    c_library_speedup: float | None = None
+    c_library_speedup: float | None = None  # with our calls back to back, as its were
     ours_peak_mib: float | None = None  # allocated by one call, its results included
     peer_peak_mib: float | None = None
     value: float | None = None  # a figure with no peer, in the unit that the name gives

@@ -8,7 +8,7 @@ from tabulate import tabulate
 from .records import Row
 
 _WORST = 10
-_BY_FAMILY = ("scoreboard", "random", "tuned")
+_BY_FAMILY = ("scoreboard", "layers", "random", "tuned")
 C_LIBRARY = "C library (recorded)"
 
 

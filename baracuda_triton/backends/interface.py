@@ -15,8 +15,7 @@ class Traits(NamedTuple):
 
     step_bytes: int  # that a step of K fetches
     resident: int  # tiles that an SM works on at once
-    blocks_per_sm: int
-    single_stores: float  # 0 if D is stored in vectors; else the weight of storing it element by element
+    single_stores: float  # 0 if D is stored in aligned vectors; else the weight of how it is stored
     misfit: float = 0  # the share of a tile that is read the slow way, for reasons of its own
     searches_each_round: bool = False  # for a tile's group; else once
 
@@ -45,8 +44,6 @@ class Backend(Protocol):
 
     def size_obstacle(self, loop: MainLoop) -> str | None:
         """Why it cannot at these sizes."""
-
-    def stage_bytes(self, loop: MainLoop) -> int: ...
 
     def shared_memory(self, loop: MainLoop) -> int:
         """An upper bound: the compiler does not check what it allocates against the card."""

@@ -11,14 +11,13 @@ from .arguments import INSTRUCTIONS, launch_of, pdl_argument
 from .config import Config, are_powers_of_two, may_overflow, parse_tiles
 from .epilogue import Results
 from .interface import Prior, Traits
-from .pointer import PointerSpec, scratch_bytes, stage, stage_bytes
+from .pointer import PointerSpec, stage_bytes
 from .staging import BOOKKEEPING_BYTES, UNREADABLE, MainLoop, Staged
-
-__all__ = ["scratch_bytes", "stage", "stage_bytes"]
 
 ARCH = ArchSku.SM80
 PACKS_AS_NEEDED = False
-PRIOR = Prior(start_us=1.4, mma_slowdown=1.35, fetches_outside=False)
+PRIOR = Prior(start_us=2.0, mma_slowdown=1.35, fetches_outside=False)
+stage, scratch_bytes = pointer.stage, pointer.scratch_bytes
 
 _KINDS = (ElementKind.F16, ElementKind.BF16, ElementKind.S8, ElementKind.U8, ElementKind.F64)
 _NARROW = "128x256x128/8/3 256x128x128/8/3 128x128x128/4/3 128x128x64/4/4 128x64x128/4/3 64x128x128/4/3 64x64x128/4/4"

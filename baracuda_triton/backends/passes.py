@@ -66,7 +66,7 @@ def pack_launch(problem: Problem, staged: Staged) -> Launch:
         place = place.shifted((SPLIT_PARTS - 1) * copy.depth * target.dtype.itemsize)
 
     transposes = source.col_stride != 1
-    tile_m, tile_n = (64, max(64, 128 // size)) if transposes else (32 // size, 256)
+    tile_m, tile_n = (64, max(64, 128 // size)) if transposes else (32, 128) if scales else (32 // size, 256)
     outer, batch = problem.outer if target.outer_stride else 1, problem.batch if target.batch_stride else 1
     sizes = size_argument(rows, vector if transposes else 1), size_argument(columns, ALIGNMENT // size)
     arguments = (

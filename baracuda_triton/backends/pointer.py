@@ -25,7 +25,7 @@ from .staging import BOOKKEEPING_BYTES, MainLoop, Multiplicand, Staged, packed, 
 
 ARCH = ArchSku.SM80
 PACKS_AS_NEEDED = False
-PRIOR = Prior(start_us=1.4, mma_slowdown=1.5, fetches_outside=False)
+PRIOR = Prior(start_us=2.0, mma_slowdown=1.5, fetches_outside=False)
 
 _REGISTERS = 65536  # of an SM
 _MOST_RESIDENT = 32
@@ -44,8 +44,7 @@ _F32 = """
     8x64x128/2/3/swap 16x16x64/1/2
 """
 _F64 = """
-    128x128x128/8/3 128x64x256/4/3 128x64x128/4/4 64x128x128/4/4 64x64x128/4/3 64x32x256/4/4 32x32x256/4/3
-    16x32x512/2/3/swap 16x16x128/1/2
+    128x64x128/4/4 32x32x256/4/3 16x32x512/2/3/swap 16x16x128/1/2
 """
 _WEIGHTS = """
     128x256x128/8/3 128x128x128/8/4 64x128x256/4/3 32x64x256/4/4 16x128x256/4/4 16x64x256/4/5 16x64x512/4/4
@@ -180,7 +179,7 @@ def traits_with(loop: MainLoop, shared_bytes: int) -> Traits:
     resident = max(1, min(by_memory, _REGISTERS // (held + 32 * config.warps * 80), _MOST_RESIDENT))
     d = problem.d if problem.d.col_stride == 1 else problem.d.transposed  # it stores along either dimension
     single_stores = config.split == 1 and store_vector(problem, d, problem.width) == 1
-    return Traits(stage // _unroll(loop), resident, resident, single_stores, searches_each_round=True)
+    return Traits(stage // _unroll(loop), resident, single_stores, searches_each_round=True)
 
 
 def launch(loop: MainLoop, results: Results, promote: bool) -> Launch:

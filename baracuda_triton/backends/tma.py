@@ -26,11 +26,11 @@ from .config import Config, are_powers_of_two, may_overflow, parse_tiles, promot
 from .epilogue import Results, store_vector
 from .interface import Prior, Traits
 from .staging import MainLoop, Multiplicand, Staged, packed, reads_vectors
-from .tma_geometry import TmaSpec, buffer_bytes, descriptor_argument, geometry, lhs_bytes, shared_bytes
+from .tma_geometry import TmaSpec, buffer_bytes, descriptor_argument, geometry, shared_bytes
 
 ARCH = ArchSku.SM90A
 PACKS_AS_NEEDED = True
-PRIOR = Prior(start_us=1.6, mma_slowdown=1, fetches_outside=True)
+PRIOR = Prior(start_us=2.0, mma_slowdown=1, fetches_outside=True)
 
 _DESCRIPTOR_BYTES = 128
 _LARGEST_STRIDE = 2**34  # bytes
@@ -38,32 +38,47 @@ _PREFETCH_OF_LARGE_OPERANDS = 3_000_000  # what memory delivers between two kern
 _STREAMED_RESULTS = 100_000_000  # twice L2: they cannot stay there, and would only push the operands out
 _HELD_REGISTERS = 176  # of a thread's 232, for accumulators and vectors
 _REGISTERS = {1: 128, 2: 168}  # for each thread at the start, by consumers; one leaves room for a second block
+_BY_ELEMENT = 3  # storing so, against storing unaligned rows in vectors
 _THROUGH_REGISTERS = 0.1  # as a misfit
 
+# M x N x bytes of K / warps / stages. A tile gives up stages that do not fit.
 _LARGE = """
-    128x256x128/8/4 256x128x128/8/4/swap 128x224x128/8/4 224x128x128/8/4/swap 128x208x128/8/4 208x128x128/8/4/swap
-    64x192x128/8/4/pingpong 128x192x128/8/4/pingpong 256x192x128/8/3 160x256x128/8/3/swap 128x128x128/8/6/pingpong
-    64x256x128/8/4/pingpong
+    128x256x128/8/4 256x128x128/8/4/swap 128x192x128/8/4/pingpong 128x128x128/8/6/pingpong 64x256x128/8/4/pingpong
+    128x256x128/8/4/cluster2x1x1 128x224x128/8/4/cluster2x1x1 224x128x128/8/4/swap/cluster1x2x1
+    208x128x128/8/4/swap/cluster1x2x1
 """
 # These leave registers to promote their accumulators.
 _SMALLER = """
-    128x192x128/8/4 192x128x128/8/4/swap 176x128x128/8/4/swap 128x160x128/8/4 160x128x128/8/4/swap 128x96x128/8/6
-    96x128x128/8/6/swap 128x48x256/8/4 128x32x256/8/5 64x128x256/8/4/swap 48x128x256/8/4/swap 64x96x128/4/4
-    128x128x128/8/6 64x128x128/8/8/pingpong 128x64x128/8/8 64x128x128/4/4 64x64x128/4/6 64x64x256/4/6 64x48x256/4/6
-    64x32x256/4/4 64x16x256/4/5 32x128x256/8/5/swap 32x64x256/4/4/swap 16x64x256/4/5/swap 16x64x256/4/10/swap
-    16x128x128/8/8/swap
+    128x192x128/8/5 192x128x128/8/5/swap 128x160x128/8/5 160x128x128/8/5/swap 128x128x128/8/6 128x96x128/8/7
+    96x128x128/8/7/swap 128x192x128/8/5/cluster2x1x1 192x128x128/8/5/swap/cluster1x2x1 128x64x128/8/8 64x128x128/4/8
+    64x128x128/4/4 64x128x128/8/8/pingpong 64x96x128/4/10 96x64x128/4/10/swap 48x128x128/8/9/swap 64x64x128/4/12
+    64x64x128/4/6 64x32x256/4/8 32x64x256/4/8/swap 32x64x256/4/4/swap 32x128x256/8/5/swap 16x64x256/4/5/swap
+    16x64x256/4/10/swap 16x128x128/8/6/swap 16x64x256/4/5/swap/cluster1x1x4 32x64x256/4/4/swap/cluster1x1x2
+    64x64x128/4/12/cluster1x1x2
+"""
+# Worth their time in calibration for the commonest family alone.
+_FINER = """
+    256x128x128/8/4/swap/cluster1x2x1 128x208x128/8/4/cluster2x1x1 128x192x128/8/4/pingpong/cluster2x1x1
+    128x128x128/8/6/pingpong/cluster2x1x1 64x192x128/8/5/pingpong 176x128x128/8/5/swap/cluster1x2x1
+    128x160x128/8/5/cluster2x1x1 160x128x128/8/5/swap/cluster1x2x1 128x144x128/8/5 144x128x128/8/5/swap 128x112x128/8/6
+    112x128x128/8/6/swap 128x80x128/8/8 80x128x128/8/8/swap 128x48x128/8/9 128x32x128/8/10 64x80x128/4/11
+    80x64x128/4/11/swap 64x48x128/4/15 48x64x128/4/15/swap 32x64x128/4/16/swap 16x64x128/4/20/swap 64x16x256/4/10
+    64x32x256/4/4 16x64x256/4/5/swap/cluster1x1x2 16x64x256/4/5/swap/cluster1x1x8 32x64x256/4/4/swap/cluster1x1x4
+    64x16x256/4/5/cluster1x1x2 64x32x256/4/4/cluster1x1x4 64x64x128/4/12/cluster1x1x4 64x128x128/4/7/cluster1x1x2
+    64x128x128/4/7/cluster1x1x4
 """
 _FEW = "128x256x128/8/4 128x192x128/8/4 128x128x128/8/6 64x64x128/4/6"
-_IN_PARTS = (
-    "128x192x128/8/4/pack 128x128x128/8/6/pack 128x128x128/8/6/pack/cluster2x1x1 64x128x128/4/8/pack 64x64x128/4/6/pack"
-)
+_IN_PARTS = """
+    128x192x128/8/5/pack 128x192x128/8/5/pack/cluster2x1x1 128x128x128/8/6/pack 64x128x128/4/8/pack 64x64x128/4/6/pack
+"""
+_LARGE_F32 = "128x128x64/4/4 128x128x64/4/4/pack 256x64x64/8/6 128x64x64/4/4 64x128x64/4/4 128x64x64/8/6 "
 _F32 = """
-    256x64x64/8/6 128x64x64/4/4 64x128x64/4/4 128x64x64/8/6 64x64x64/4/6 64x32x128/4/4 32x64x128/4/4 32x32x128/4/6
-    16x64x128/4/6 16x128x128/4/4
+    64x64x64/4/6 64x64x128/4/3 64x32x128/4/4 32x64x128/4/4 32x32x128/4/6 16x32x128/4/6 16x64x128/4/6 16x128x128/4/4
 """
 _WEIGHTS = """
     256x128x128/8/5 192x128x128/8/5 128x128x128/8/8 128x128x256/8/4 96x128x256/8/4 64x128x256/8/6 64x64x256/4/4
-    48x64x256/4/4 32x64x256/4/6 16x64x256/4/8
+    48x64x256/4/4 32x64x256/4/6 16x64x256/4/8 16x64x256/4/6/cluster1x1x2 16x64x256/4/6/cluster1x1x4
+    32x64x256/4/5/cluster1x1x2 64x64x256/4/4/cluster1x1x2
 """
 
 
@@ -72,11 +87,13 @@ def tiles(arch: ArchSku) -> dict[str, list[Config]]:
         return {}
     parse = functools.partial(parse_tiles, "tma")
     return {
-        **{family: parse(_LARGE + _SMALLER, bits) for family, bits in (("16-bit", 16), ("int8", 8), ("tf32", 32))},
+        "16-bit": parse(_LARGE + _SMALLER + _FINER, 16),
+        "int8": parse(_LARGE + _SMALLER, 8),
+        "tf32": parse(_LARGE + _SMALLER, 32),
         "fp8": parse(_SMALLER, 8, 128),
         "int4": parse(_FEW, 8),
-        "f32": parse(_F32, 32),
-        **dict.fromkeys(("split f32", "f16x3"), parse(_IN_PARTS, 16) + parse(_F32, 32)[-4:]),
+        "f32": parse(_LARGE_F32 + _F32, 32),
+        **dict.fromkeys(("split f32", "f16x3"), parse(_IN_PARTS, 16) + parse(_F32, 32)),
         **{f"{bits}-bit weights": [tile._replace(swap=True) for tile in parse(_WEIGHTS, 16)] for bits in (8, 4)},
     }
 
@@ -116,14 +133,16 @@ def obstacle(loop: MainLoop) -> str | None:
         return "weights must be the MMA's M side, with at least 32 values and at most one scale in a step"
     if config.warps not in ((8,) if config.pingpong else (4, 8)) or not 2 <= config.stages <= MOST_STAGES:
         return f"it has one or two groups of four warps (two in ping-pong), and 2 to {MOST_STAGES} stages"
-    if config.cluster_size > 8 or not are_powers_of_two(config.cluster_m, config.cluster_n):
-        return "a cluster has at most 8 blocks, and a power of two along M and along N"
+    if config.cluster_size > 8 or not are_powers_of_two(config.cluster_size):
+        return "a cluster has 2, 4 or 8 blocks"
     if config.cluster_size > 1 and (
         problem.grouping is not Grouping.NONE or loop.a.read.kind is ElementKind.F32_STRICT
     ):
         return "clusters are for plain and batched products on tensor cores"
     if config.cluster_k > 1 and (config.pingpong or config.split > 1):
         return "a cluster that splits K takes neither ping-pong nor a further split"
+    if loop.is_f16x3 and (config.pingpong or config.cluster_k > 1):
+        return "f16x3 takes neither ping-pong nor a split of K"
     spec = geometry(loop)
     mma_m, mma_n = spec.mma_m, spec.mma_n
     if spec.ieee:
@@ -154,10 +173,6 @@ def size_obstacle(loop: MainLoop) -> str | None:
     return None
 
 
-def stage_bytes(loop: MainLoop) -> int:
-    return lhs_bytes(loop) + geometry(loop).rhs_pitch
-
-
 def shared_memory(loop: MainLoop) -> int:
     return shared_bytes(loop, geometry(loop))
 
@@ -173,15 +188,17 @@ def _blocks_per_sm(loop: MainLoop, spec: TmaSpec) -> int:
 
 def traits(loop: MainLoop) -> Traits:
     spec = geometry(loop)
-    blocks = _blocks_per_sm(loop, spec)
-    resident = 2 if spec.pingpong else blocks
-    # Beside another tile's products, single stores are slower; and so they are from short rows.
+    resident = 2 if spec.pingpong else _blocks_per_sm(loop, spec)
     single_stores = loop.config.split == 1 and store_vector(loop.problem, loop.problem.d, loop.problem.width) == 1
-    store_slowdown = single_stores * resident * (1 if spec.swap else max(1, 32 / spec.subtile))
     surplus = -spec.mma_n % 64 if not spec.rhs_k_major and spec.mma_n > 32 else 0  # that whole boxes fetch
     transposes = spec.via_registers and not loop.problem.weight_only
     misfit = surplus / (spec.tile_m + spec.tile_n) + _THROUGH_REGISTERS * transposes
-    return Traits(loop.step_bytes(spec.tile_m, spec.tile_n), resident, blocks, store_slowdown, misfit)
+    return Traits(
+        loop.step_bytes(spec.tile_m, spec.tile_n),
+        resident,
+        single_stores * (1 if spec.by_rows else _BY_ELEMENT),
+        misfit,
+    )
 
 
 def launch(loop: MainLoop, results: Results, promote: bool) -> Launch:
@@ -198,6 +215,7 @@ def launch(loop: MainLoop, results: Results, promote: bool) -> Launch:
         **spec_fields(problem, results.gated, config.split),
         overlap_edges="c" not in results.operands,
         promote=promote,
+        f16x3=bool(results.roots),
         b_coding=b_matrix.coding if problem.weight_only else 0,
         b_packing=b.kind.packing,
         early_vectors=together and results.final and config.cluster_k == 1 and _holds_vectors(problem, spec),

@@ -29,6 +29,7 @@ class TmaSpec(Spec):
     loop_subtiles: bool = False  # unrolled, the activation would overflow the instruction cache
     via_registers: bool = False  # the M-side operand is widened or transposed on its way to `wgmma`
     promote: bool = False
+    f16x3: bool = False  # the first two thirds of K are terms too small to need promoting
     ieee: bool = False  # f32 multiply-adds in place of `wgmma`
     by_rows: bool = False  # D's rows are unaligned, so each is shifted in shared memory and stored in vectors
     b_coding: int = 0

@@ -3,10 +3,12 @@
 import argparse
 import re
 import sys
+from pathlib import Path
 from typing import Any
 
 from ..errors import InvalidProblemError
 from ..planner import plan_for
+from ..planner.cost_tables import calibration_path
 from ..planner.user_tables import FOLDER_VARIABLE
 from ..problem import Device, device_for
 from ..problem.device import KNOWN_GPUS
@@ -15,6 +17,7 @@ from ..tuning.shape_lists import read_shapes
 from ..tuning.shapes import CHOICES, OPTIONS, SMALLEST, Shape
 from ..types import PlanPreference
 
+_SIZES = r"(\d{1,20})[xX,](\d{1,20})[xX,](\d{1,20})"
 _MEANINGS = {
     "dtype": "the type of A, and of B unless that is named",
     "b_dtype": "the type of B, for quantised weights or mixed fp8",
@@ -63,7 +66,7 @@ def shapes_from(args: argparse.Namespace) -> list[Shape]:
 
 
 def _three_sizes(text: str) -> tuple[int, int, int]:
-    match = re.fullmatch(r"(\d{1,20})[xX,](\d{1,20})[xX,](\d{1,20})", text)
+    match = re.fullmatch(_SIZES, text)
     if not match:
         raise InvalidProblemError(f"{text!r} is not the three sizes of a product: write MxNxK, as in 16x4096x4096")
     return int(match[1]), int(match[2]), int(match[3])
@@ -107,14 +110,20 @@ def add_tune_parser(subparsers: Any) -> None:
     )
     parser.add_argument("--tables", metavar="FOLDER", help=f"where to save, in place of {FOLDER_VARIABLE}")
     parser.add_argument("--device", help="the GPU to tune on, such as cuda:1")
-    parser.add_argument("--calibrate", metavar="FILE", help="instead, measure a table for autotune_configs/")
+    parser.add_argument(
+        "--calibrate",
+        metavar="FILE",
+        nargs="?",
+        const="",
+        help="instead, fit the untuned choice to this GPU; with FILE, write a table for autotune_configs/",
+    )
     add_shape_arguments(parser, required=False)
     parser.set_defaults(run=_tune)
 
 
 def _tune(args: argparse.Namespace) -> int:
     shapes = shapes_from(args) + [shape for path in args.shapes for shape in read_shapes(path)]
-    if args.calibrate:
+    if args.calibrate is not None:
         return _calibrate(args, bool(shapes))
     if not shapes:
         tuner.require_gpu(device_for(args.device))
@@ -133,9 +142,21 @@ def _tune(args: argparse.Namespace) -> int:
 
 
 def _calibrate(args: argparse.Namespace, has_shapes: bool) -> int:
-    if has_shapes or args.tables or args.device:
-        raise InvalidProblemError("--calibrate measures its own shapes on the current GPU, and takes --budget only")
+    if has_shapes or re.fullmatch(_SIZES, args.calibrate):
+        raise InvalidProblemError("--calibrate measures its own shapes, and takes none")
+    if args.calibrate and args.tables:
+        raise InvalidProblemError("--calibrate FILE and --tables both say where to save: give one")
+    tuner.check_budget(args.budget)
     from ..tuning.calibrate import calibrate
 
-    calibrate(args.calibrate, args.budget)
+    device = device_for(args.device)
+    path = Path(args.calibrate) if args.calibrate else calibration_path(device, args.tables)
+    try:
+        calibrate(device, path, args.budget)
+    except KeyboardInterrupt:
+        print("Interrupted. Nothing was saved.", file=sys.stderr)
+        return 130
+    print(f"Saved in {path}")
+    if args.tables:
+        print(f"Programs use it when {FOLDER_VARIABLE}={path.parent} is in their environment")
     return 0

@@ -31,7 +31,6 @@ class Spec:
     accumulator: str = "fp32"
     epilogue_type: str = "fp32"  # what its operands are converted to
     # The blocks of a cluster take neighbouring tiles, or slices of one tile's K.
-    raster: int = 0
     cluster_m: int = 1
     cluster_n: int = 1
     cluster_k: int = 1

@@ -29,7 +29,7 @@ def pack(
     i = tl.arange(0, spec.tile_m)[:, None]
     j = tl.arange(0, spec.tile_n)[None, :]
     origin = pointers(select_matrix(source, work), work.row, work.col, i, j)
-    values = tl.load(origin, mask=(i < work.rows) & (j < work.cols), other=0)
+    values = tl.load(origin, mask=(i < work.rows) & (j < work.cols), other=0, eviction_policy="evict_first")
     if source.coding == S4 or source.coding == U4:
         values = nibbles_to_bytes(values, source.coding)
     elif source.coding != target.coding:

@@ -7,7 +7,10 @@ from .addressing import shifted
 from .parameters import Extent, Work
 
 LANES = tl.constexpr(256)  # groups looked at in one step
-RASTER_ROWS = tl.constexpr(2048)  # rows of D that run together, so that they share their operands in L2
+_RASTER_ROWS = tl.constexpr(2048)  # rows of D that run together, so that they share their operands in L2
+# Where L2 holds as much either way, raster groups are this many tiles high: blocks that start together lie together,
+# and are up to a quarter faster when they form a square.
+_NEIGHBOURS = tl.constexpr(4)
 
 
 @triton.jit
@@ -86,9 +89,18 @@ def _tiles_in(rows: tl.tensor, cols: tl.tensor, spec: tl.constexpr) -> tl.tensor
 @triton.jit
 def _place(index: tl.tensor, rows: tl.tensor, cols: tl.tensor, spec: tl.constexpr) -> tl.tuple:
     """The row and column of a matrix's `index`th tile. Tiles run down a raster group of rows, then across it."""
-    tiles_down = ceil_div(rows, spec.cluster_m * spec.tile_m)
-    height = tl.minimum(tiles_down, spec.raster if spec.raster else RASTER_ROWS // (spec.cluster_m * spec.tile_m))
-    per_group = height * ceil_div(cols, spec.cluster_n * spec.tile_width)
+    tiles_down, tiles_across = (
+        ceil_div(rows, spec.cluster_m * spec.tile_m),
+        ceil_div(cols, spec.cluster_n * spec.tile_width),
+    )
+    narrow = (tiles_across * spec.cluster_n <= 16) | (tiles_down * tiles_across <= 256 // spec.cluster_size)
+    height = tl.where(
+        narrow,
+        max(_NEIGHBOURS // spec.cluster_m, 1),
+        _RASTER_ROWS // (spec.cluster_m * spec.tile_m),
+    )
+    height = tl.minimum(tiles_down, height)
+    per_group = height * tiles_across
     groups_done, index = _divide(index, per_group)
     across, down = _divide(index, tl.minimum(tiles_down - groups_done * height, height))
     return groups_done * height + down, across

@@ -1,9 +1,6 @@
-"""The configs that a table's tiles give for one layer, and the shipped tables of tiles."""
+"""The configs that a table's tiles give for one layer."""
 
-import functools
-import json
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,11 +10,9 @@ from ..backends import BACKENDS, Config
 from ..backends.config import exact_depth
 from ..backends.lowering import fixed_obstacle, main_loop_of
 from ..backends.staging import MainLoop, multiplicands
-from ..problem import HOST, Problem, ceil_div
-from ..types import ArchSku, MathPrecision
+from ..problem import HOST, Problem
+from ..types import MathPrecision
 from .cost import Coefficients, Profile, features_of, partial_bytes, predict, profile_of, sliced_depth
-
-SHIPPED = Path(__file__).parent.parent / "autotune_configs"
 
 _FREE_WORKSPACE = 64 << 20  # a plan may want this, and twice its operands' bytes
 _MOST_SLICES = 128
@@ -39,13 +34,6 @@ _FAMILIES = {
 
 def family_of(problem: Problem) -> str:
     return f"{8 // problem.b_kind.packing}-bit weights" if problem.weight_only else _FAMILIES[problem.arithmetic.math]
-
-
-@functools.cache
-def shipped_tiles(arch: ArchSku, family: str) -> dict[Config, Coefficients]:
-    """A few tiles, and what each was measured to cost. The tables hold no shapes."""
-    tiles = json.loads((SHIPPED / f"{arch}.json").read_bytes())["families"][family]
-    return {Config.parse(tile): Coefficients(*values) for tile, values in tiles.items()}
 
 
 class Candidates:
@@ -102,13 +90,12 @@ def _variants(problem: Problem, tiles: Iterable[Config]) -> Iterator[tuple[Confi
                 staged[key] = main_loop_of(problem, tile._replace(pack=pack))
             if (like := staged[key]) is None or (pack and not (like.a.nbytes or like.b.nbytes)):
                 continue
-            for split in (1, 2):
+            for split in (1, 2) if tile.cluster_size == 1 else (1,):
                 loop = MainLoop(problem, tile._replace(pack=pack, split=split), like.a, like.b)
                 if fixed_obstacle(loop):
                     break
-                if (excess := backend.shared_memory(loop) - problem.device.shared_memory) > 0:
-                    stages = tile.stages - ceil_div(excess, backend.stage_bytes(loop))
-                    loop = loop._replace(config=loop.config._replace(stages=stages))
+                while loop.config.stages >= 2 and backend.shared_memory(loop) > problem.device.shared_memory:
+                    loop = loop._replace(config=loop.config._replace(stages=loop.config.stages - 1))
                 if loop.config.stages >= 2:
                     yield tile, loop
 

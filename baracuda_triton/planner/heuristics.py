@@ -1,4 +1,4 @@
-"""The config for a problem: a user's tuned entry if there is one, else the shipped tile with the best estimate.
+"""The config for a problem: a user's tuned entry if there is one, else the table's tile with the best estimate.
 
 Sizes along a layer's row axis fall into buckets, which are chosen for by their largest size, an octave at a time.
 So a new row count costs a look-up, and a choice depends on nothing that ran before.
@@ -19,8 +19,9 @@ from ..backends.staging import UNREADABLE
 from ..errors import NotSupportedError
 from ..problem import ALIGNMENT, HOST, SIZE_LIMIT, Grouping, Layout, Problem
 from ..types import ArchSku, PlanPreference
-from .cache import PlanCache
-from .candidates import Candidates, family_of, shipped_tiles, workspace_limit
+from .cache import PlanCache, forget_plans
+from .candidates import Candidates, family_of, workspace_limit
+from .cost_tables import shipped_table, table_for
 from .outline import Outline, along_m, outline_of
 from .user_tables import tuned_config, warn_of_entry
 
@@ -81,6 +82,13 @@ def _ranked(problem: Problem, preference: PlanPreference) -> Iterator[Choice]:
     return (choice for choice in choices if _allowed(problem, choice.config, preference))
 
 
+def read_tables_again() -> None:
+    """After a calibration."""
+    table_for.cache_clear()
+    _candidates_for.cache_clear()
+    forget_plans()
+
+
 def choices_of(outline: Outline, preference: PlanPreference) -> "LayerChoices":
     key = (outline.layer, preference)
     return _layers.get(key) or _layers.keep(key, LayerChoices(outline, preference))
@@ -129,16 +137,18 @@ class LayerChoices:
 
     def _choice(self, row: int, microseconds: float, split: float) -> Choice:
         config = self._candidates.configs[row]
-        return Choice(config._replace(split=int(split)) if split > 2 else config, self._reason.format(microseconds))
+        return Choice(config._replace(split=int(split)) if split > 2 else config, self._reason % {"us": microseconds})
 
 
 @functools.lru_cache(maxsize=256)
 def _candidates_for(typical: Problem, preference: PlanPreference) -> tuple[Candidates, str]:
     """With the reason to give for the best of them."""
-    arch, family = typical.device.arch if preference.allow_sm90a else ArchSku.SM80, family_of(typical)
-    reason = f"the best estimate ({{:.1f}} us) among the {family} tiles of the shipped {arch} table"
+    device, family = typical.device, family_of(typical)
+    arch = device.arch if preference.allow_sm90a else ArchSku.SM80
+    table = table_for(device) if arch is device.arch and not preference.batch_invariant else shipped_table(arch)
+    reason = f"the best estimate (%(us).1f us) among the {family} tiles of {table.name.replace('%', '%%')}"
     reason += f", for {_INVARIANT_ROWS} rows: the same whatever the batch" * preference.batch_invariant
-    candidates = Candidates(typical, shipped_tiles(arch, family), functools.partial(_preferred, typical, preference))
+    candidates = Candidates(typical, table.families[family], functools.partial(_preferred, typical, preference))
     return candidates, "the tile that needs the fewest steps of the interpreter" if typical.device == HOST else reason
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..problem import ALIGNMENT, DECLARED, Grouping, Layout, Operands, Problem
+from ..problem.operands import CACHE_LINE
 
 _TYPICAL_STRIDE, _HUGE_STRIDE = 1024, 2**34
 _SIZES = ("m", "n", "k", "batch", "outer")
@@ -27,6 +28,10 @@ def outline_of(problem: Problem) -> Outline:
     numbers, layouts = [getattr(problem, name) for name in _SIZES], {}
     for name, layout in problem.layouts.present().items():
         strides = [_stand_in(stride, layout.dtype.itemsize) for stride in layout.strides]
+        if DECLARED[name].role == "multiplicand":
+            strides[:2] = (
+                _off_line(*pair, layout.dtype.itemsize) for pair in zip(strides, layout.strides[:2], strict=False)
+            )
         numbers += [stride for stride, kind in zip(layout.strides, strides, strict=True) if kind > 1]
         layouts[name] = Layout(layout.dtype, *strides, layout.aligned)  # type: ignore[call-arg,arg-type]
     form = problem._replace(m=0, n=0, k=0, batch=0, outer=0, layouts=Operands(**layouts))
@@ -88,3 +93,8 @@ def _stand_in(stride: int, itemsize: int) -> int:
         return int(stride)
     nbytes = stride * itemsize
     return (_HUGE_STRIDE if nbytes >= _HUGE_STRIDE else _TYPICAL_STRIDE) + (nbytes % ALIGNMENT != 0)
+
+
+def _off_line(stand_in: int, stride: int, itemsize: int) -> int:
+    """Aligned rows that start within a cache line take longer to load."""
+    return stand_in + ALIGNMENT // itemsize * (stand_in == _TYPICAL_STRIDE and stride * itemsize % CACHE_LINE != 0)

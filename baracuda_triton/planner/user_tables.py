@@ -102,12 +102,16 @@ def table_path(device: Device, folder: str | os.PathLike[str] | None = None) -> 
     return Path(os.path.expanduser(folder), _file_name(device)).absolute()
 
 
+def read_json(path: Path) -> Any:
+    if path.stat().st_size > MOST_BYTES:
+        raise ValueError(f"it is larger than {MOST_BYTES >> 20} MiB")
+    return json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+
+
 def read_table(path: Path) -> Table:
     """The table at `path`, or an empty one where there is no file yet."""
     try:
-        if path.stat().st_size > MOST_BYTES:
-            raise ValueError(f"it is larger than {MOST_BYTES >> 20} MiB")
-        document = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+        document = read_json(path)
         return Table(path, _configs_in(document), document)
     except (FileNotFoundError, NotADirectoryError):
         return Table(path, {}, {})
@@ -189,9 +193,26 @@ def _config_in(key: str, entry: Any) -> Config:
 
 def open_for_saving(path: Path) -> Table:
     """The table as it is now. Raises `TableError` if `save_entry` would, so that no measurement is wasted."""
+    check_writable(path)
+    return read_table(path)
+
+
+def check_writable(path: Path) -> None:
     with _locked(path) as draft:
         draft.touch()
-        return read_table(path)
+
+
+def save_text(path: Path, text: str) -> None:
+    with _locked(path) as draft:
+        _replace(path, draft, text)
+
+
+def _replace(path: Path, draft: Path, text: str) -> None:
+    with draft.open("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path.resolve())
 
 
 def save_entry(path: Path, device: Device, key: str, entry: Entry | None) -> Table:
@@ -205,11 +226,7 @@ def save_entry(path: Path, device: Device, key: str, entry: Entry | None) -> Tab
             return table
         heading = {"format": FORMAT_VERSION, "gpu": device.name, "kernels": str(device.arch)} | table.document
         heading["format"] = FORMAT_VERSION
-        with draft.open("w", encoding="utf-8") as file:
-            file.write(_one_entry_a_line(heading, entries))
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path.resolve())
+        _replace(path, draft, _one_entry_a_line(heading, entries))
         return read_table(path)
 
 

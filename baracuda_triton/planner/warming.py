@@ -10,7 +10,7 @@ from ..backends import Config
 from ..errors import NotSupportedError
 from ..problem import SIZE_LIMIT, Problem
 from ..runtime.binaries import compile_in_parallel
-from ..runtime.launch import Runner
+from ..runtime.launch import Kernel, Runner
 from ..runtime.tracing import Traced
 from ..types import PlanPreference
 from .cache import PlanCache
@@ -28,9 +28,13 @@ _layers: PlanCache["_Layer"] = PlanCache(512)
 def compile_plans(plans: Iterable[Plan], progress: bool = False) -> None:
     """Compile and load the plans' kernels, in parallel."""
     on_gpus = [plan for plan in plans if plan.problem.device.ordinal is not None]
-    compile_in_parallel((launch.kernel for plan in on_gpus for launch in plan.launches), progress)
+    compile_in_parallel(kernels_of(on_gpus), progress)
     for plan in on_gpus:
         plan.load()
+
+
+def kernels_of(plans: Iterable[Plan]) -> list[Kernel]:
+    return [launch.kernel for plan in plans for launch in plan.launches]
 
 
 def plans_up_to(problem: Problem, preference: PlanPreference, max_rows: int) -> list[Plan]:
@@ -111,4 +115,4 @@ def _compile_ahead(size: int) -> None:
         if (problem := seen[max(seen)]).device.ordinal is not None:
             with contextlib.suppress(NotSupportedError):  # so many rows may be too many for this layer
                 plans += plans_up_to(problem, preference, reach)
-    compile_in_parallel(launch.kernel for plan in plans for launch in plan.launches)
+    compile_in_parallel(kernels_of(plans))

@@ -39,7 +39,8 @@ class Device(NamedTuple):
 
     def sms_for(self, cluster: Any) -> Any:
         """The SMs that clusters of a size, or an array of sizes, are sure to fill: each must lie within one GPC."""
-        return (self.sm_count - (cluster > 2) * (self.sm_count // 11)) // cluster * cluster
+        clusters = (self.sm_count - (cluster > 2) * (self.sm_count // 11)) // cluster
+        return (clusters + (clusters == 0)) * cluster
 
     @property
     def backend(self) -> BackendKind:

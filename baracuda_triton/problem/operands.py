@@ -5,6 +5,7 @@ from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar, get_ty
 import torch
 
 ALIGNMENT = 16  # bytes in the widest load, and the unit of TMA
+CACHE_LINE = 128
 
 T = TypeVar("T")
 

@@ -32,15 +32,17 @@ def _reordered(run: str) -> str:
     fmas = [fma for row in rows.values() for fma in row]
     if len(fmas) < _LEAST or not all(fma[2] in loads and fma[3] in loads for fma in fmas):
         return run
-    lines: list[list[str]] = [[] for _ in rows]
+    early: list[list[str]] = [[] for _ in rows]
+    late = []
     issued = set()
     for index, key in enumerate(sorted(rows, key=lambda key: key[0])):
         for load in (loads[factor] for fma in rows[key] for factor in (fma[2], fma[3])):
             if load not in issued:
                 issued.add(load)
-                lines[max(0, index - _LEAD)].append(load)
-        lines[index] += [fma[0] for fma in rows[key][:: -1 if index % 2 else 1]]
-    statements = [address[0] for address in re.finditer(_ADDRESS, run)] + [line for row in lines for line in row]
+                early[max(0, index - _LEAD)].append(load)
+        late.append([fma[0] for fma in rows[key][:: -1 if index % 2 else 1]])
+    statements = [address[0] for address in re.finditer(_ADDRESS, run)]
+    statements += [line for before, row in zip(early, late, strict=True) for line in before + row]
     reordered = "\n\t".join(statements + re.findall(_LABEL, run)) + "\n\t"
     return reordered if _values(reordered) == _values(run) else run
 

@@ -1,9 +1,9 @@
-"""Making a shipped table on this GPU."""
+"""Measuring and fitting a table of tiles for this GPU: a user's own, or one to ship."""
 
+import collections
 import functools
-import json
 import math
-import os
+import random
 import time
 from pathlib import Path
 
@@ -16,16 +16,26 @@ from ..errors import NotSupportedError
 from ..planner import plan_with
 from ..planner.candidates import Candidates, family_of
 from ..planner.cost import Coefficients
-from ..planner.heuristics import bucket_of, bucket_tops
-from ..problem import Device, Problem, device_for
+from ..planner.cost_tables import Tiles, table_text
+from ..planner.heuristics import bucket_of, bucket_tops, read_tables_again
+from ..planner.user_tables import check_writable, save_text
+from ..planner.warming import kernels_of
+from ..problem import Device, Problem
 from ..problem.dense import dense_problem
+from ..runtime.binaries import compile_in_parallel
+from ..runtime.launch import Kernel
 from ..types import ArchSku, ElementKind
 from .fitting import Sample, choose_tiles, fit_coefficients
-from .measure import compile_what_compiles, measure
+from .measure import measure
 from .samples import sample_problems
+from .timing import time_interleaved
 from .tuner import require_gpu
 
-_HOPELESS = 1.8  # times the best estimate
+_HOPELESS = 1.5  # times the best estimate
+_MOST_CONTENDERS, _FAVOURITES, _FEWEST_USES = 28, 2, 6
+_SHORTEST_US, _LONGEST_US = 0.5, 3000
+_FEWEST_PROBLEMS = 12
+_COPIED_MB = 400
 # Multiply-adds that an SM does in a microsecond, and the bits that each value takes on its way there.
 _PEAKS = {
     "16-bit": (3.4e6, 16),
@@ -36,31 +46,64 @@ _PEAKS = {
     "1-bit": (2e7, 1),
     "f32": (1.8e5, 32),
     "split f32": (5e5, 96),
+    "f16x3": (9e5, 48),
     "f64": (2.1e5, 64),
     "8-bit weights": (3e6, 16),
     "4-bit weights": (3e6, 16),
 }
 
 
-def calibrate(path: str | os.PathLike[str], budget_s: float | None = None) -> None:
-    """Measure the search space on random problems, fit the cost model to the times, and write the table."""
-    device = device_for()
+def calibrate(device: Device, path: Path, budget_s: float | None = None) -> None:
+    """Measure the search space on random problems, fit the cost model to the times, and save the table."""
     require_gpu(device)
-    deadline = time.monotonic() + (budget_s or math.inf)
-    contenders = {problem: contenders_for(problem) for problem in sample_problems(device)}
-    compile_what_compiles([plan_with(problem, config) for problem, tiles in contenders.items() for config in tiles])
-    samples = []
-    for problem, tiles in tqdm(contenders.items(), desc="measuring"):
-        if time.monotonic() < deadline:
-            samples += measure_samples(problem, tiles)
-    Path(path).write_text(table_text(samples, device))
+    check_writable(path)
+    contenders, kernels = planned(sample_problems(device))
+    compile_in_parallel(kernels, progress=True)
+    samples, deadline = [], time.monotonic() + (budget_s or math.inf)
+    with torch.cuda.device(device.ordinal):
+        megabyte_us = _megabyte_us()
+        for problem, tiles in tqdm(contenders.items(), desc="measuring"):
+            if time.monotonic() < deadline:
+                samples += measure_samples(problem, tiles)
+    families = fitted_families(samples, device, megabyte_us)
+    count = len({sample.problem for sample in samples})
+    versions = f"torch {torch.__version__}, Triton {triton.__version__}"
+    save_text(path, table_text(f"{device.arch} code on {device.name}, {versions}: {count} problems", families))
+    read_tables_again()
 
 
-def contenders_for(problem: Problem) -> dict[Config, Config]:
-    """The configs worth measuring, each with the tile that it comes from."""
+def _megabyte_us() -> float:
+    source = torch.randn(_COPIED_MB * 1_000_000 // 8, device="cuda")
+    return (
+        time_interleaved({"": [functools.partial(torch.neg, source, out=torch.empty_like(source))]})[""][0] / _COPIED_MB
+    )
+
+
+def planned(problems: list[Problem]) -> tuple[dict[Problem, dict[Config, Config]], list[Kernel]]:
+    """The configs to measure on each problem, each with the tile that it comes from; and their kernels."""
+    likely = {
+        problem: [(sample, kernels_of([plan_with(problem, sample.config)])) for sample in _likeliest(problem)]
+        for problem in tqdm(problems, desc="planning")
+    }
+    # Compiling a kernel takes as long as a hundred measurements, so one that is seldom wanted must be a favourite.
+    uses = collections.Counter(x for found in likely.values() for x in {x for _, kernels in found for x in kernels})
+    contenders: dict[Problem, dict[Config, Config]] = {problem: {} for problem in problems}
+    wanted: list[Kernel] = []
+    for problem, found in likely.items():
+        for rank, (sample, kernels) in enumerate(found):
+            if rank < _FAVOURITES or min(uses[kernel] for kernel in kernels) >= _FEWEST_USES:
+                contenders[problem][sample.config] = sample.tile
+                wanted += kernels
+    return contenders, wanted
+
+
+def _likeliest(problem: Problem) -> list[Sample]:
+    """Best estimate first. Estimates are rough as yet, so the later places are spread over all that have a chance."""
     found = _estimated(problem, _priors(family_of(problem), problem.device.arch))
-    best = min(sample.microseconds for sample in found)
-    return {sample.config: sample.tile for sample in found if sample.microseconds < _HOPELESS * best}
+    found.sort(key=lambda sample: sample.microseconds)
+    hopeful = [sample for sample in found if sample.microseconds < _HOPELESS * found[0].microseconds]
+    first, later = hopeful[: _MOST_CONTENDERS // 2], hopeful[_MOST_CONTENDERS // 2 :]
+    return first + random.Random(len(later) + problem.m).sample(later, min(len(later), _MOST_CONTENDERS // 2))
 
 
 def _estimated(problem: Problem, tiles: dict[Config, Coefficients]) -> list[Sample]:
@@ -72,8 +115,16 @@ def _estimated(problem: Problem, tiles: dict[Config, Coefficients]) -> list[Samp
 
 
 def measure_samples(problem: Problem, tiles: dict[Config, Config]) -> list[Sample]:
-    timings = measure(problem, tiles, rounds=3, replay_us=300)
-    return [Sample(problem, tiles[config], config, timing.median_us) for config, timing in timings.items()]
+    """None for a problem that is too large for this card: some have little memory, or slow f64."""
+    try:
+        if problem.a_kind is ElementKind.F64:
+            [probe] = measure(problem, list(tiles)[:1], rounds=1, replay_us=0, check=False).values()
+            if probe.median_us > _LONGEST_US:
+                return []
+        timings = measure(problem, tiles, rounds=3, replay_us=0, check=False)
+    except torch.OutOfMemoryError:
+        return []
+    return [Sample(problem, tiles[config], config, max(x.median_us, _SHORTEST_US)) for config, x in timings.items()]
 
 
 def _sweep(device: Device, fitted: dict[Config, Coefficients]) -> list[Sample]:
@@ -83,25 +134,21 @@ def _sweep(device: Device, fitted: dict[Config, Coefficients]) -> list[Sample]:
     return [sample for layer in layers for sample in _estimated(layer, fitted)]
 
 
-def table_text(samples: list[Sample], device: Device) -> str:
-    """JSON, with one line for each tile."""
-    families = []
-    for family, tiles in search_space(device.arch).items():
+def fitted_families(samples: list[Sample], device: Device, megabyte_us: float) -> dict[str, Tiles]:
+    """A family with too few problems is left out, and keeps its shipped tiles."""
+    families = {}
+    for family, tiles in tqdm(search_space(device.arch).items(), desc="fitting"):
         own = [sample for sample in samples if family_of(sample.problem) == family]
-        if not own:
-            raise NotSupportedError(f"no {family} product was measured: allow more time")
-        priors = _priors(family, device.arch)
+        if len({sample.problem for sample in own}) < _FEWEST_PROBLEMS:
+            continue
+        priors = {tile: x._replace(megabyte=megabyte_us) for tile, x in _priors(family, device.arch).items()}
         coefficients, required = fit_coefficients(own, priors), fallbacks(family, device.arch)
         sweep = _sweep(device, coefficients) if family == "16-bit" else []
         kept = {tile: priors[tile] for tile in required} | choose_tiles(own, coefficients, required, sweep)
-        lines = (f'      "{tile}": {json.dumps(kept[tile])}' for tile in tiles if tile in kept)
-        families.append(f'    "{family}": {{\n' + ",\n".join(lines) + "\n    }")
-    count = len({sample.problem for sample in samples})
-    source = (
-        f"{device.arch} code on {device.name}, torch {torch.__version__}, Triton {triton.__version__}: {count} problems"
-    )
-    head = f'  "measured": {json.dumps(source)},\n  "coefficients": {json.dumps(Coefficients._fields)},\n'
-    return "{\n" + head + '  "families": {\n' + ",\n".join(families) + "\n  }\n}\n"
+        families[family] = {tile: kept[tile] for tile in tiles if tile in kept}
+    if not families:
+        raise NotSupportedError("too few products were measured to fit any tiles: allow more time")
+    return families
 
 
 @functools.cache
@@ -118,7 +165,7 @@ def _priors(family: str, arch: ArchSku) -> dict[Config, Coefficients]:
 
 def fallbacks(family: str, arch: ArchSku) -> list[Config]:
     """Tiles that a table keeps whatever they measure: between them they run any problem, on the smallest card too."""
-    pointer = [tile for tile in search_space(arch)[family] if not (tile.pack or BACKENDS[tile.kernel].PACKS_AS_NEEDED)]
+    pointer = [tile for tile in search_space(arch)[family] if tile.kernel == "pointer" and not tile.pack]
     shapes = [(128, 128), (32, 32)]
     if family in ("int8", "fp8") and arch is ArchSku.SM90A:
         shapes += [(16, 64), (32, 128)]  # TMA would need a copy of a row-major B, which few rows cannot repay
@@ -130,26 +177,30 @@ def fallbacks(family: str, arch: ArchSku) -> list[Config]:
 def prior_coefficients(family: str, tile: Config) -> Coefficients:
     """A guess from Hopper's data sheet: it prunes hopeless configs, and steadies what few samples touch."""
     products, bits = _PEAKS[family]
-    if family == "split f32" and not (tile.pack or BACKENDS[tile.kernel].PACKS_AS_NEEDED):
+    if family in ("split f32", "f16x3") and not tile.pack:
         products, bits = _PEAKS["f32"]
     prior, area = BACKENDS[tile.kernel].PRIOR, tile.tile_m * tile.tile_n
     multiply = area * tile.tile_k / products * (prior.mma_slowdown if products > 1e6 else 1)
-    fetch = (tile.tile_m + tile.tile_n) * tile.tile_k * bits / 8 / 90e3
+    fetch = (tile.tile_m + tile.tile_n) * tile.tile_k * bits / 8 / 110e3
     step, store = max(multiply, fetch), 0.05 + area / 40e3
     guess = Coefficients(
-        start=prior.start_us,
-        late=0.4,
+        start=prior.start_us + 0.2 * (tile.cluster_size > 1),
         step=0.8 * step,
         crowding=0.25 * step,
-        lone_step=max(0.8 * step, 0.15),
-        cold=0.3,
+        lone_step=max(0.8 * step, 0.1, 0.6 / tile.stages),
+        cold=0.15,
         tile=store / 2,
-        lone_tile=0.2 + store / 2,
+        lone_tile=0.2 + store / 2 + (tile.cluster_k > 1) * area / 12e3,
         epilogue=area / 20e3,
         hiding=0.1,
         megabyte=0.35,
-        reread=0.03,
+        reread=0.02,
+        drift=0.02,
         outside=(fetch / step) ** 4 if prior.fetches_outside else 0.05,
-        misfit=1.5,
+        misfit=0.5 if prior.fetches_outside else 1.5,
+        off_line=0.3 * (fetch / step) ** 2 / (tile.cluster_m * tile.cluster_n),
+        transposed=0.02,
+        unaligned=area / 15e3,
+        passes=1,
     )
     return Coefficients(*(float(f"{value:.3g}") for value in guess))

@@ -1,6 +1,7 @@
 """From measured times to a table: fit each tile's coefficients, then keep the tiles that the cost model needs."""
 
 import collections
+import functools
 import math
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from ..backends.lowering import runnable_loop
 from ..planner.cost import Coefficients, Features, features_of, predict, profile_of
 from ..problem import Problem
 
+_FACTORS = ("cold", "hiding", "outside", "misfit", "off_line", "transposed", "passes")  # the others are times
 _RARITY_SURCHARGE = 0.05
 _STEPS = 300
 _NEAR_TIE = 0.02  # the choice is made smooth: an estimate this much higher is picked 1/e times as often
@@ -20,7 +22,7 @@ MOST_KERNELS = 12  # that one layer may compile, whatever rows it is given
 # How firmly each coefficient is held to its prior. Memory costs much the same with any tile, and where it sets the
 # time, a loose fit of it would hide the small differences that matter.
 _PRIOR_WEIGHT = torch.tensor(
-    [{"megabyte": 1.5, "start": 0.2, "outside": 0.1}.get(name, 0.05) for name in Coefficients._fields]
+    [{"megabyte": 1.5, "start": 0.2, "outside": 0.1, "passes": 0.3}.get(name, 0.05) for name in Coefficients._fields]
 )
 
 
@@ -104,7 +106,7 @@ def choose_tiles(
 
 def _scaled(coefficients: Coefficients, factor: float) -> Coefficients:
     times = Coefficients(*(float(f"{value * factor:.4g}") for value in coefficients))
-    return times._replace(**{name: getattr(coefficients, name) for name in ("cold", "hiding", "outside", "misfit")})
+    return times._replace(**{name: getattr(coefficients, name) for name in _FACTORS})
 
 
 class _Choices:
@@ -116,7 +118,8 @@ class _Choices:
         self._problems, self._times, features = _columns(self._samples)
         each = Coefficients(*np.array(list(coefficients.values()))[self._tiles].T)
         work = Features(*features.reshape(-1, len(Features._fields)).T)
-        self._fixed, self._fitted = work.extra_us, predict(work, each) - work.extra_us
+        self._fixed = work.extra_us * each.passes
+        self._fitted = predict(work, each) - self._fixed
 
     def _picked(self, factors: dict[Config, float]) -> np.ndarray:
         estimates = self._fixed + self._fitted * np.array(list(factors.values()))[self._tiles]
@@ -137,5 +140,6 @@ def _columns(samples: list[Sample]) -> tuple[np.ndarray, np.ndarray, np.ndarray]
     return np.array(problems), np.array([sample.microseconds for sample in samples]), np.array(features, dtype=float)
 
 
+@functools.cache
 def _features(sample: Sample) -> Features:
     return features_of(sample.problem, profile_of(runnable_loop(sample.problem, sample.config)), sample.config.split)

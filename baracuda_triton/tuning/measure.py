@@ -21,14 +21,15 @@ def measure(
 ) -> dict[Config, Timing]:
     """Time the configurations on random operands of our own. One that fails its check is left out, with a warning."""
     plans = [plan_with(problem, config) for config in dict.fromkeys(configs)]
-    compile_what_compiles(plans)
+    if check:  # else they have been compiled
+        compile_what_compiles(plans)
     ordinal = problem.device.ordinal
     with torch.cuda.device(-1 if ordinal is None else ordinal):
         first = Workload(problem)
         plans = [plan for plan in plans if not check or _is_right(first, plan)]
         if not plans:
             return {}
-        workloads = [first, *(Workload(problem, seed) for seed in range(1, input_sets(first.nbytes)))]
+        workloads = [first, *(first.copy() for _ in range(1, input_sets(first.nbytes)))]
         calls = {plan.config: [functools.partial(workload.run, plan) for workload in workloads] for plan in plans}
         return time_interleaved(calls, rounds, replay_us)
 

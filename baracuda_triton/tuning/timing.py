@@ -43,7 +43,7 @@ def time_interleaved(
         raise ValueError("timing needs at least one round, and at least one call from each contender")
     torch.cuda.synchronize()
     with torch.cuda.stream(_side_stream(torch.cuda.current_device())):
-        before = [] if back_to_back else [functools.partial(torch.zeros(_ELEMENTWISE, device="cuda").add_, 1)]
+        before: Calls = [] if back_to_back else [functools.partial(torch.zeros(_ELEMENTWISE, device="cuda").add_, 1)]
         for call in itertools.chain(before, *contenders.values()):
             call()  # compiling and lazy initialisation happen here, outside any capture
         reserved = torch.cuda.memory_reserved()

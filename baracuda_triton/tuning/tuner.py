@@ -70,8 +70,7 @@ def tune(
     from tqdm import tqdm  # products never need it
 
     started = time.monotonic()
-    if budget_s is not None and not budget_s > 0:
-        raise InvalidProblemError(f"the time budget is {budget_s} and must be a positive number of seconds")
+    check_budget(budget_s)
     if candidates < 2:
         raise InvalidProblemError(f"candidates is {candidates} and must be at least 2: the untuned choice is one")
     problems = _one_for_each_entry(problems_in(shapes, device))
@@ -88,6 +87,11 @@ def tune(
     outcomes += [Outcome(problem, "not tried: out of time") for problem in problems[len(outcomes) :]]
     changed = dict.fromkeys(paths[outcome.problem.device] for outcome in outcomes if outcome.winner)
     return TuningReport(tuple(outcomes), tuple(changed))
+
+
+def check_budget(budget_s: float | None) -> None:
+    if budget_s is not None and not budget_s > 0:
+        raise InvalidProblemError(f"the time budget is {budget_s} and must be a positive number of seconds")
 
 
 def require_gpu(device: Device) -> None:

@@ -1,5 +1,6 @@
 """What a workload is made of: memory with poison around its elements, random values, and the parts of its groups."""
 
+import copy
 import itertools
 import math
 from collections.abc import Sequence
@@ -36,6 +37,15 @@ class Buffer:
         self.view = self._bytes.view(dtype)[offset:].as_strided(sizes, strides)
         self.address = self._bytes.data_ptr() + offset * dtype.itemsize
         self.poison()
+
+    def copy(self) -> "Buffer":
+        other, start = copy.copy(self), self.address - self._bytes.data_ptr()
+        other._bytes = self._bytes.clone()
+        other.address = other._bytes.data_ptr() + start
+        other.view = other._bytes.view(self.view.dtype)[start // self.view.itemsize :].as_strided(
+            self.view.shape, self._strides
+        )
+        return other
 
     def poison(self) -> None:
         self._bytes.fill_(self._poison)

@@ -1,5 +1,6 @@
 """Random operands for a problem, on which any of its plans can be run and checked."""
 
+import copy
 import functools
 from typing import Any
 
@@ -46,11 +47,21 @@ class Workload:
             self.nbytes += min(buffer.view.nbytes, sum(window.nbytes for window in windows))
             for window in windows if name in INPUTS else ():
                 window.copy_(values.draw(name, window))
+        self._find_addresses()
+        self._workspaces = [torch.empty(0, dtype=torch.uint8, device=self._device)]
+
+    def copy(self) -> "Workload":
+        """The same values elsewhere, with the same workspace, as an allocator would hand it out again."""
+        other = copy.copy(self)
+        other.buffers = {name: buffer.copy() for name, buffer in self.buffers.items()}
+        other._find_addresses()
+        return other
+
+    def _find_addresses(self) -> None:
         self.groups, addresses = self._groups()
         self.addresses = {name: buffer.address for name, buffer in self.buffers.items()} | addresses
-        if in_place:
+        if self.in_place:
             self.addresses["c"] = self.addresses["d"]
-        self._workspaces = [torch.empty(0, dtype=torch.uint8, device=self._device)]
 
     def run(self, plan: Plan) -> None:
         """Launch on the current stream, without synchronising."""

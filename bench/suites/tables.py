@@ -70,6 +70,7 @@ def torch_cases() -> list[Case]:
 def kinds_cases() -> list[Case]:
     rows = functools.partial(_rows, "kinds")
     fp8: Sizes = {(4096, 4096, 4096): 0.95, (16, 8192, 8192): 0.95, (3000, 5120, 2560): None, (48, 7168, 5120): None}
+    f16x3: Sizes = {(4096, 4096, 4096): 3.0, (8192, 3072, 768): 2.5, (33, 8256, 5824): 1.0, (3000, 5120, 2560): None}
 
     def weights(family: str, target: float, **options: Any) -> Iterator[Comparison]:
         sizes: Sizes = {(1, 8192, 8192): target, (16, 8192, 8192): target}
@@ -95,6 +96,7 @@ def kinds_cases() -> list[Case]:
         *gemv("rcr"),
         *gemv("rrr"),
         *rows("split_f32", {(4096, 4096, 4096): 2.0, (3000, 5120, 2560): None}, dtype="f32", precision="split"),
+        *rows("f16x3", f16x3, dtype="f32", precision="f16x3"),
     ]
 
 

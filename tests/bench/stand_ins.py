@@ -8,16 +8,16 @@ from baracuda_triton.tuning.timing import Timing
 from bench.cases import Settings
 from bench.records import Row
 
-OURS_US, PEER_US = 2.0, 5.0
+OVERLAPPED_US, OURS_US, PEER_US = 1.0, 2.0, 5.0
 
 
-def made_up_times(contenders, rounds, replay_us):
-    """Each further route of the peer is a microsecond faster than the one before."""
+def made_up_times(contenders, rounds, replay_us, back_to_back=False):
+    """Each further route of the peer is a microsecond faster than the one before, and ours gains from overlapping."""
     for calls in contenders.values():
         calls[-1]()
     peers = [name for name in contenders if not name.startswith("ours")]
     times = {name: PEER_US + index for index, name in enumerate(reversed(peers))}
-    return {name: Timing(times.get(name, OURS_US), 0.1) for name in contenders}
+    return {name: Timing(times.get(name, OVERLAPPED_US if back_to_back else OURS_US), 0.1) for name in contenders}
 
 
 ON_CPU = Settings("cpu", time_graphs=made_up_times)

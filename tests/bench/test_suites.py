@@ -13,9 +13,9 @@ from bench.cases import describe
 from bench.clocks import time_eagerly
 from bench.contest import Route
 from bench.products import product_contest
-from bench.suites import latency, random_problems, scoreboard, tables, tuned
+from bench.suites import latency, layers, random_problems, scoreboard, tables, tuned
 
-from .stand_ins import ON_CPU, OURS_US, PEER_US, shrunk
+from .stand_ins import ON_CPU, OURS_US, OVERLAPPED_US, PEER_US, shrunk
 
 
 @pytest.fixture(autouse=True)
@@ -30,6 +30,7 @@ def one_of_each(cases, key):
 
 COMPARISONS = [
     *one_of_each(scoreboard.cases("NVIDIA H200"), lambda case: case.label.name),
+    *one_of_each(layers.cases(), lambda case: case.label.family),
     *one_of_each(tables.torch_cases(), lambda case: f"{case.label.family} {case.label.name}"),
     *one_of_each(tables.kinds_cases(), lambda case: f"{case.label.family} {case.shape.layout} {case.shape.batch > 1}"),
     *one_of_each(random_problems.cases(0, 28), lambda case: f"random {case.label.family} {case.label.name}"),
@@ -100,7 +101,14 @@ def test_the_c_library_s_times_are_those_of_the_same_card():
     cases = [scoreboard.cases(card) for card in cards]
     assert [len(each) for each in cases] == [51] * 3
     assert [each[0].label.c_library_recorded_us for each in cases] == [480.7, 461.3, None]
-    assert shrunk(cases[0][0]).measure(ON_CPU)[0].c_library_speedup == 480.7 / OURS_US
+    assert shrunk(cases[0][0]).measure(ON_CPU)[0].c_library_speedup == 480.7 / OVERLAPPED_US
+
+
+def test_a_shape_list_takes_the_place_of_the_models(tmp_path):
+    (tmp_path / "mine.csv").write_text("m,n,k,layout\n24,16,40,crr\n")
+    [case] = layers.cases([tmp_path / "mine.csv"])
+    assert case.contest(case.shape, torch.device("cpu")).inputs.a.stride() == (1, 24)
+    assert case.measure(ON_CPU)[0].speedup == PEER_US / OURS_US
 
 
 def test_a_sku_s_name_gives_its_shape():

@@ -77,7 +77,7 @@ TMA_CASES = {
     "cluster sum": ("tma 128x96x64, 8 warps, 3 stages, cluster 1x1x2", Kind.BF16, {"bias": BF16, "c": True}),
     "cluster sum, empty slices": (THIN + ", cluster 1x1x8", Kind.BF16, {"m": 20, "n": 72, "activation": "gelu"}),
     "cluster sum, gated": (
-        "tma 64x128x64, 4 warps, 3 stages, cluster 2x1x3",
+        "tma 64x128x64, 4 warps, 3 stages, cluster 2x1x4",
         Kind.BF16,
         {"m": 70, "n": 272, "gated": True, "activation": "silu", "preactivation": True},
     ),

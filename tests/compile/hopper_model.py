@@ -143,8 +143,8 @@ def send(values, block, address, barrier):
         signal(integer(block), barrier, nbytes=-nbytes)
 
 
-def put(addresses, values):
-    at, data = np.broadcast_arrays(addresses.handle.data, values.handle.data)
+def put(addresses, offsets, values):
+    at, data = np.broadcast_arrays((addresses + offsets).handle.data, values.handle.data)
     role.cluster.own[role.rank, at[..., None] + np.arange(data.itemsize)] = data[..., None].copy().view(np.uint8)
 
 

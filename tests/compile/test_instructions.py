@@ -7,7 +7,7 @@ import torch
 import triton
 
 from baracuda_triton import NotSupportedError
-from baracuda_triton.backends import Config, tma
+from baracuda_triton.backends import BACKENDS, Config
 from baracuda_triton.backends.lowering import runnable_loop
 from baracuda_triton.planner import plan_for, plan_with
 from baracuda_triton.problem import Device, Grouping
@@ -35,6 +35,7 @@ PRODUCTS = {
     "tf32": (Kind.F32, Kind.F32, {"layout": "rrr"}, MMA + "tf32.tf32", WGMMA + "tf32.tf32"),
     "f32": (Kind.F32_STRICT, Kind.F32_STRICT, {}, r"fma\.rn\.f32", r"fma\.rn\.f32"),
     "split f32": (Kind.F32_STRICT, Kind.F32_STRICT, {"split_f32": "split"}, MMA + "bf16.bf16", WGMMA + "bf16.bf16"),
+    "f16x3": (Kind.F32_STRICT, Kind.F32_STRICT, {"split_f32": "f16x3"}, MMA + "f16.f16", WGMMA + "f16.f16"),
     "f64": (Kind.F64, Kind.F64, {"activation": "silu"}, MMA + "f64.f64", MMA + "f64.f64"),
     "s8": (Kind.S8, Kind.S8, FUSED | {"out_dtype": torch.int8}, MMA + "s8.s8", WGMMA + "s8.s8"),
     "u8": (Kind.U8, Kind.U8, {}, MMA + "u8.u8", WGMMA + "u8.u8"),
@@ -69,8 +70,9 @@ def compiled_ptx(plan):
         binary, ptx = compile_kernel(launch.kernel, key_of(launch.kernel))
         assert binary.parameter_sizes == parameter_sizes(launch.kernel)
         assert binary.shared_memory <= plan.problem.device.shared_memory
-        if launch.kernel.function.name == "tma_gemm" and not plan.problem.split_f32:
-            assert binary.shared_memory <= tma.shared_memory(runnable_loop(plan.problem, plan.config))
+        if launch.kernel.function.name in ("tma_gemm", "multistage_gemm") and not plan.problem.split_f32:
+            loop = runnable_loop(plan.problem, plan.config)
+            assert binary.shared_memory <= BACKENDS[plan.config.kernel].shared_memory(loop)
         texts.append(ptx)
     return "\n".join(texts)
 
@@ -110,6 +112,22 @@ def test_tma_paths(name):
         assert "mma.sync" not in ptx and "wgmma" not in ptx
     else:
         assert f"wgmma.mma_async.sync.aligned.m64n{config.mma_shape[1]}k" in ptx
+
+
+@pytest.mark.parametrize(
+    ("gpu", "config", "kind", "options", "instruction"),
+    [
+        ("sm80", "128x256x64, 8 warps, 3 stages", Kind.BF16, {"layout": "crr", "c": True}, "m16n8k16"),
+        ("sm86", "64x128x32, 4 warps, 4 stages, split 2", Kind.F16, {"batch": 2}, "m16n8k16"),
+        ("sm80", "128x128x128, 4 warps, 3 stages", Kind.U8, {"k": 272, "grouping": Grouping.ROWS}, "m16n8k32.*u8.u8"),
+        ("sm80", "64x64x16, 4 warps, 4 stages", Kind.F64, {"k": 263}, "m8n8k4"),
+        pytest.param("sm90", "128x128x16, 8 warps, 4 stages", Kind.F64, {}, "m16n8k", marks=needs_hopper_kernels),
+    ],
+)
+def test_multistage_paths(gpu, config, kind, options, instruction):
+    """Triton's own f64 instruction changes with its version, and the smaller one has half the speed on Hopper."""
+    ptx = compiled_ptx(plan_with(*build(KNOWN_GPUS[gpu], f"multistage {config}", kind, options)))
+    assert re.search(r"mma\.sync\.aligned\." + instruction, ptx) and "cp.async" in ptx
 
 
 @needs_hopper_kernels

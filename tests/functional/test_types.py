@@ -103,10 +103,11 @@ def test_gemv_takes_quantised_weights_on_either_side(host):
     bt.reference.assert_within_bound(bt.gemv(a, vector, bias=bias), a, vector, bias=bias)
 
 
-def test_split_precision_is_as_good_as_ieee(random):
+@pytest.mark.parametrize("precision", ["split", "f16x3"])
+def test_f32_on_tensor_cores_keeps_its_bound(random, precision):
     a, b = random(32, 64, dtype=torch.float32), random(64, 48, dtype=torch.float32)
-    (problem,) = problems_of(checked_gemm, a, b, precision="split")
-    assert problem.split_f32
+    (problem,) = problems_of(checked_gemm, a, b, precision=precision)
+    assert problem.split_f32 == precision
 
 
 def test_precision_follows_the_switch_at_every_call(random, request):

@@ -1,48 +1,119 @@
+import contextlib
 import json
-import math
 
 import pytest
 
-from baracuda_triton.backends import Config
+import baracuda_triton as bt
 from baracuda_triton.backends.lowering import runnable_loop
+from baracuda_triton.planner import plan_for
 from baracuda_triton.planner.candidates import family_of
-from baracuda_triton.planner.cost import Coefficients, features_of, predict, profile_of
+from baracuda_triton.planner.cost import features_of, predict, profile_of
+from baracuda_triton.planner.cost_tables import calibration_path, shipped_table, table_for, table_text
+from baracuda_triton.planner.heuristics import read_tables_again
+from baracuda_triton.planner.user_tables import FOLDER_VARIABLE
 from baracuda_triton.problem.device import KNOWN_GPUS
 from baracuda_triton.tuning import calibrate, fitting
 from baracuda_triton.tuning.calibrate import prior_coefficients, search_space
 from baracuda_triton.tuning.samples import sample_problems
 
 DEVICE = KNOWN_GPUS["sm80"]
-SURPRISE = Config("pointer", 64, 64, 16, warps=4, stages=3)
+F64_TILES = search_space(DEVICE.arch)["f64"]
+SURPRISE = next(tile for tile in F64_TILES if tile[:3] == ("multistage", 64, 64))
+F64, BF16 = bt.Shape(2048, 2048, 2048, dtype="f64").problem(DEVICE), bt.Shape(2048, 2048, 2048).problem(DEVICE)
+ONE_TILE = table_text("by hand", {"f64": {SURPRISE: prior_coefficients("f64", SURPRISE)}})
 
 
-def predicted(problem, config, coefficients):
-    return predict(features_of(problem, profile_of(runnable_loop(problem, config)), config.split), coefficients)
+@pytest.fixture(autouse=True)
+def path(tmp_path, monkeypatch):
+    monkeypatch.setenv(FOLDER_VARIABLE, str(tmp_path))
+    read_tables_again()
+    yield calibration_path(DEVICE)
+    read_tables_again()
 
 
 def true_time(problem, tile, config):
     """A card on which one f64 tile is twice as fast as its prior says, and every other half as fast."""
-    return predicted(problem, config, prior_coefficients(family_of(problem), tile)) * (0.5 if tile == SURPRISE else 2)
+    work = features_of(problem, profile_of(runnable_loop(problem, config)), config.split)
+    return float(predict(work, prior_coefficients(family_of(problem), tile))) * (0.5 if tile == SURPRISE else 2)
 
 
-@pytest.fixture(scope="module")
-def samples():
-    return [
-        fitting.Sample(problem, tile, config, true_time(problem, tile, config))
-        for problem in sample_problems(DEVICE)
-        if family_of(problem) == "f64"
-        for config, tile in calibrate.contenders_for(problem).items()
-    ]
+@pytest.fixture
+def made_up_card(monkeypatch):
+    def measure_samples(problem, tiles):
+        return [fitting.Sample(problem, tile, x, true_time(problem, tile, x)) for x, tile in tiles.items()]
+
+    problems = [problem for problem in sample_problems(DEVICE) if family_of(problem) == "f64"]
+    monkeypatch.setattr(calibrate, "sample_problems", lambda device: problems)
+    monkeypatch.setattr(calibrate, "measure_samples", measure_samples)
+    monkeypatch.setattr(calibrate, "_megabyte_us", lambda: 0.7)
+    monkeypatch.setattr("torch.cuda.device", contextlib.nullcontext)
+    for name in ("require_gpu", "compile_in_parallel"):
+        monkeypatch.setattr(calibrate, name, lambda *arguments, **options: None)
+    return problems
 
 
-def test_the_table_finds_the_fast_tile_and_predicts_its_times(samples, monkeypatch):
-    monkeypatch.setattr(calibrate, "search_space", lambda arch: {"f64": search_space(arch)["f64"]})
-    table = json.loads(calibrate.table_text(samples, DEVICE))["families"]["f64"]
-    assert len(table) < len(search_space(DEVICE.arch)["f64"])
-    rates = {Config.parse(tile): Coefficients(*values) for tile, values in table.items()}
-    kept = [sample for sample in samples if sample.tile in rates]
-    for problem in {sample.problem for sample in kept if sample.tile == SURPRISE}:
-        own = [sample for sample in kept if sample.problem == problem]
-        chosen = min(own, key=lambda sample: predicted(problem, sample.config, rates[sample.tile]))
-        assert math.isclose(chosen.microseconds, min(sample.microseconds for sample in own), rel_tol=0.1)
-    assert SURPRISE in rates
+def test_a_calibration_finds_the_fast_tile_and_is_used_from_then_on(made_up_card, path):
+    before = plan_for(BF16).config
+    assert plan_for(F64).config[:6] != SURPRISE[:6]
+    calibrate.calibrate(DEVICE, path)
+    assert json.loads(path.read_text())["families"].keys() == {"f64"}
+    assert plan_for(F64).config[:6] == SURPRISE[:6] and str(path) in str(plan_for(F64))
+    assert plan_for(BF16).config == before
+    for problem, tiles in calibrate.planned(made_up_card)[0].items():
+        chosen = plan_for(problem).config
+        tile = next(tile for tile in F64_TILES if tile[:5] == chosen[:5])
+        assert true_time(problem, tile, chosen) < 1.1 * min(true_time(problem, tiles[x], x) for x in tiles)
+
+
+def test_a_calibration_with_no_time_to_measure_keeps_the_last_one(made_up_card, path):
+    path.write_text(ONE_TILE)
+    with pytest.raises(bt.NotSupportedError, match="allow more time"):
+        calibrate.calibrate(DEVICE, path, budget_s=1e-9)
+    assert path.read_text() == ONE_TILE
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_that_an_editor_saved_is_read(path, encoding):
+    path.write_bytes(ONE_TILE.replace("\n", "\r\n").encode(encoding))
+    assert plan_for(F64).config[:6] == SURPRISE[:6]
+
+
+def test_what_a_calibration_s_tiles_cannot_run_takes_shipped_ones(path):
+    tile = next(tile for tile in search_space(DEVICE.arch)["16-bit"] if tile.kernel == "multistage")
+    path.write_text(table_text("by hand", {"16-bit": {tile: prior_coefficients("16-bit", tile)}}))
+    odd = bt.Shape(2048, 2048, 2047).problem(DEVICE)
+    assert plan_for(odd).config[:4] == tile[:4]
+    assert plan_for(odd, bt.PlanPreference(max_workspace_bytes=0)).config.kernel == "pointer"
+
+
+def test_batch_invariant_plans_keep_their_bits_after_a_calibration(path):
+    before = plan_for(F64, bt.PlanPreference(batch_invariant=True)).config
+    tile = next(tile for tile in F64_TILES if tile[:3] != before[:3])
+    path.write_text(table_text("by hand", {"f64": {tile: prior_coefficients("f64", tile)}}))
+    read_tables_again()
+    assert plan_for(F64, bt.PlanPreference(batch_invariant=True)).config == before != plan_for(F64).config
+
+
+DAMAGED = {
+    "empty": ("", "Expecting value"),
+    "cut short": (ONE_TILE[:-9], "Expecting"),
+    "newer": (ONE_TILE.replace('"format": 1', '"format": 2'), '"format": 1'),
+    "other coefficients": (ONE_TILE.replace("crowding", "queueing"), '"coefficients" must be'),
+    "no such kernel": (ONE_TILE.replace("multistage", "warp"), "is not a tile"),
+    "negative": (ONE_TILE.replace(", 1.0]", ", -1]"), "none negative"),
+    "not a number": (ONE_TILE.replace(", 1.0]", ", NaN]"), "none negative"),
+}
+
+
+@pytest.mark.parametrize(("text", "cause"), DAMAGED.values(), ids=DAMAGED)
+def test_a_damaged_calibration_is_named_and_passed_over(path, text, cause):
+    path.write_text(text)
+    with pytest.warns(UserWarning, match=cause) as caught:
+        assert table_for(DEVICE) == shipped_table(DEVICE.arch)
+    assert str(path) in str(caught[0].message) and path.read_text() == text
+
+
+def test_the_shipped_tiles_are_among_those_that_calibration_tries():
+    for arch in {device.arch for device in KNOWN_GPUS.values()}:
+        for family, tiles in shipped_table(arch).families.items():
+            assert set(calibrate.fallbacks(family, arch)) <= tiles.keys() <= set(search_space(arch)[family])

@@ -22,6 +22,7 @@ TYPES = {  # x, the weight, the result, and options
     "ieee": (F32, F32, F32, {"precision": "ieee"}),
     "tf32": (F32, F32, F32, {"precision": "tf32"}),
     "split": (F32, F32, F32, {"precision": "split"}),
+    "f16x3": (F32, F32, F32, {"precision": "f16x3"}),
     "f64": (F64, F64, F64, {}),
     "s8": (S8, S8, F32, {}),
     "fp8": (E4M3, E4M3, F32, {}),

@@ -135,7 +135,7 @@ def _random_family(api, a_kind, b_kind, generator):
         "layout": "rcr" if packed and api is apis.plans else generator.choice(layouts),
         "grouping": generator.choice(groupings.get(api, [Grouping.NONE])),
         "out_dtype": generator.choice(ARITHMETIC[a_kind, b_kind].outputs),
-        "split_f32": a_kind is ElementKind.F32_STRICT and generator.random() < 0.5,
+        "split_f32": a_kind is ElementKind.F32_STRICT and generator.choice([None, "split", "f16x3"]),
     }
     if a_kind is not ElementKind.BIN:
         features |= {

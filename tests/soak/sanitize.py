@@ -22,7 +22,7 @@ PAGE = 2 << 20
 def ragged_plans():
     device = device_for()
     for path, family in test_products.CASES + test_groups.CASES:
-        if PATHS[path].kernel == "pointer" or device.arch is ArchSku.SM90A:
+        if PATHS[path].kernel != "tma" or device.arch is ArchSku.SM90A:
             config = config_for(path, family)
             m, n, k = family.fitted(
                 config.tile_m + 5, config.tile_n + 5, family.depth_for(config, 2 * config.tile_k + 5)

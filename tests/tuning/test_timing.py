@@ -23,9 +23,18 @@ def test_replays_take_turns_and_become_times_for_one_call(monkeypatch):
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
     monkeypatch.setattr(timing, "_capture", lambda calls, pool: calls)
     monkeypatch.setattr(timing, "_time_replays", time_replays)
-    timings = timing._replay_in_turn({"short": [40, 60], "long": [3000]}, rounds=5, replay_us=2000)
+    timings = timing._replay_in_turn({"short": [40, 60], "long": [3000]}, [], rounds=5, replay_us=2000)
     assert timings == {"short": Timing(53, 2), "long": Timing(3003, 2)}
     assert list(map(len, replayed)) == [40, 1] * 6
+
+
+def test_each_call_follows_a_kernel_whose_time_is_subtracted(monkeypatch):
+    graphs = []
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
+    monkeypatch.setattr(timing, "_capture", lambda calls, pool: graphs.append(calls) or calls)
+    monkeypatch.setattr(timing, "_time_replays", lambda graphs: list(map(sum, graphs)))
+    assert timing._replay_in_turn({"product": [40, 60]}, [3], rounds=5, replay_us=0) == {"product": Timing(50, 0)}
+    assert graphs[0] == [3, 40, 3, 60]
 
 
 @pytest.mark.gpu

@@ -68,6 +68,20 @@ def test_a_table_of_format_1_still_opens(path, h100):
     assert tuned_config(Shape(16, 4096, 4096).problem(h100._replace(name="NVIDIA H200"))) is None
 
 
+def test_saving_into_format_1_keeps_what_its_entries_meant(path):
+    """There a TMA tile always cut split f32 into parts."""
+    key, tile = (
+        table_key(Shape(64, 64, 64, dtype="f32", precision="split").problem(HOST)),
+        Config("tma", 128, 128, 64, 8, 3),
+    )
+    path.write_text(json.dumps({"format": 1, "entries": {key: {"config": dict(list(tile._asdict().items())[:-3])}}}))
+    clustered = tile._replace(cluster_m=2)
+    assert read_table(path).configs == {key: tile._replace(pack=True)}
+    save_entry(path, HOST, KEY, {"config": clustered._asdict()})
+    assert json.loads(path.read_text())["format"] == 2
+    assert read_table(path).configs == {key: tile._replace(pack=True), KEY: clustered}
+
+
 def test_a_plan_follows_the_table_and_names_it(path):
     path.write_text(GOOD)
     plan = plan_for(PROBLEM)
@@ -133,14 +147,14 @@ def test_a_table_edited_on_windows_is_read_and_its_remarks_are_kept(path, encodi
     [
         ("", "line 1 column 1"),
         (GOOD[:-9], "line 1 column"),
-        ("[]", 'with "format": 1'),
+        ("[]", 'with "format": 2'),
         ("[" * 100_000, "recursion"),
-        (GOOD.replace('"format": 1', '"format": 2'), "a newer baracuda-triton wrote it, in format 2"),
+        (GOOD.replace('"format": 1', '"format": 3'), "a newer baracuda-triton wrote it, in format 3"),
         (GOOD.replace('"entries"', '"format"'), '"format" is given twice'),
         (GOOD.replace('"warps": 2', '"warps": "2"'), '"warps" is "2" and must be a whole number'),
         (GOOD.replace('"warps": 2,', ""), '"warps" is missing'),
         (GOOD.replace('"warps"', '"wraps"'), '"wraps", which is not one of'),
-        (GOOD.replace('"pointer"', '"cublas"'), 'must be "pointer" or "tma"'),
+        (GOOD.replace('"pointer"', '"cublas"'), 'must be "multistage" or "pointer" or "tma"'),
     ],
     ids=range(10),
 )

@@ -99,7 +99,9 @@ def consume(
                 if not fits(descriptors[0], epilogue.outputs[0].matrix, work, rows, cols):
                     tma.store_wait(0)  # for the descriptor that is about to be overwritten
                     sync_warps()
-                    if consumer == 0:  # each call has a place of its own in global memory
+                    if spec.consumers == 1:
+                        descriptors = _described(descriptors[0], arrays, epilogue, work, spec)
+                    elif consumer == 0:  # each call has a place of its own in global memory
                         primitives.keep_apart()
                         descriptors = _described(descriptors[0], arrays, epilogue, work, spec)
                     else:

@@ -29,10 +29,26 @@ def consume_tile(
     """
     if spec.ieee:
         acc = _without_tensor_cores(acc, pipeline, work, first, consumer, spec)
+    elif spec.f16x3:
+        steps, small = work.depth // 3 * 2 // spec.tile_k, acc
+        if steps > 0:
+            small = _overlapped(acc, pipeline, steps, first, consumer, spec)
+        rest = Work(
+            work.outer,
+            work.batch,
+            work.row,
+            work.col,
+            0,
+            work.rows,
+            work.cols,
+            work.depth - steps * spec.tile_k,
+            work.live,
+        )
+        acc = _one_at_a_time(small, acc, pipeline, scales, rest, first + steps, consumer, spec)
     elif spec.promote or spec.via_registers:
-        acc = _one_at_a_time(acc, pipeline, scales, work, first, consumer, spec)
+        acc = _one_at_a_time(acc, acc, pipeline, scales, work, first, consumer, spec)
     elif (spec.grouping == "none" and spec.cluster_k == 1) or work.depth > 0:
-        acc = _overlapped(acc, pipeline, work, first, consumer, spec)
+        acc = _overlapped(acc, pipeline, ceil_div(work.depth, spec.tile_k), first, consumer, spec)
     else:
         _pass_turn(consumer, spec)
     # Integers are compiled as fp8, whose instruction Triton knows in every width, and the instruction then replaced.
@@ -41,13 +57,13 @@ def consume_tile(
 
 @gluon.jit
 def _overlapped(
-    zeros: gl.tensor, pipeline: Pipeline, work: Work, first: gl.tensor, consumer: gl.tensor, spec: gl.constexpr
+    zeros: gl.tensor, pipeline: Pipeline, steps: gl.tensor, first: gl.tensor, consumer: gl.tensor, spec: gl.constexpr
 ) -> gl.tensor:
     """One product stays in flight, so it is the stage before that comes free. The first overwrites `zeros`."""
     stage, phase = place_of(first, spec)
     lhs, rhs = _operands(pipeline, stage, phase, consumer, spec)
     acc = warpgroup_mma(lhs, rhs, zeros, use_acc=False, is_async=True)
-    for _ in range(1, ceil_div(work.depth, spec.tile_k)):
+    for _ in range(1, steps):
         previous = stage
         stage, phase = advance(stage, phase, spec)
         lhs, rhs = _operands(pipeline, stage, phase, consumer, spec)
@@ -61,6 +77,7 @@ def _overlapped(
 
 @gluon.jit
 def _one_at_a_time(
+    acc: gl.tensor,
     zeros: gl.tensor,
     pipeline: Pipeline,
     scales: Matrix,
@@ -70,7 +87,6 @@ def _one_at_a_time(
     spec: gl.constexpr,
 ) -> gl.tensor:
     """For steps with work of their own in registers. Another warp group keeps the tensor cores busy meanwhile."""
-    acc = zeros
     stage, phase = place_of(first, spec)
     factor = _factor(scales, work, 0, pipeline, spec)
     for step in range(ceil_div(work.depth, spec.tile_k)):

@@ -99,10 +99,11 @@ def clear(address: gl.tensor) -> None:
 @gluon.jit
 def lock(address: gl.tensor) -> None:
     """For a role, whose first thread holds it."""
-    spin: gl.constexpr = (
-        "@!p bra held; again: atom.acquire.cta.shared.exch.b32 x, [$1], 1; setp.ne.s32 p, x, 0; @p bra again; held:"
+    attempt: gl.constexpr = "mov.b32 x, 0; @p atom.acquire.cta.shared.exch.b32 x, [$1], 1; setp.ne.s32 q, x, 0;"
+    _execute(
+        ".reg .pred q; " + _FIRST_THREAD + "again: " + attempt + " vote.sync.any.pred q, q, -1; @q bra.uni again;",
+        (address,),
     )
-    _execute(_FIRST_THREAD + spin, (address,))
     sync_warps()
 
 
@@ -171,10 +172,10 @@ def receive(like: gl.tensor, address: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def put(addresses: gl.tensor, values: gl.tensor) -> None:
+def put(addresses: gl.tensor, offsets: gl.tensor, values: gl.tensor) -> None:
     bits: gl.constexpr = values.dtype.primitive_bitwidth
     gl.inline_asm_elementwise(
-        _putting(bits), "=r,r,r" if bits == 32 else "=r,r,h", [addresses, values], gl.int32, False, 1
+        _putting(bits), "=r,r,r,r" if bits == 32 else "=r,r,r,h", [addresses, offsets, values], gl.int32, False, 1
     )
 
 
@@ -203,13 +204,13 @@ def _registers(outputs: int, inputs: int) -> str:
 
 @gluon.constexpr_function
 def _putting(bits: int) -> str:
-    return f"st.shared.b{bits} [$1], $2;"
+    return f"{{ .reg .b32 x; add.s32 x, $1, $2; st.shared.b{bits} [x], $3; }}"
 
 
 @gluon.constexpr_function
 def _copying(nbytes: int) -> str:
     kind, value = ("v4.b32", "{x0, x1, x2, x3}") if nbytes == 16 else (f"b{8 * nbytes}", "x0")
-    moves = f"@p ld.shared.{kind} {value}, [$2]; @p st.global.{kind} [$1], {value};"
+    moves = f"ld.shared.{kind} {value}, [$2]; @p st.global.{kind} [$1], {value};"
     return f"{{ .reg .pred p; .reg .b32 x<4>; setp.ne.s32 p, $3, 0; {moves} }}"
 
 

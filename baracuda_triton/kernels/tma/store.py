@@ -133,7 +133,7 @@ def _write_subtile(
     for output in gl.static_range(len(results)):
         if spec.by_rows:
             rows = primitives.reserved(spec.reserved_bytes) + consumer * spec.rows_bytes
-            store_by_rows(results[output], epilogue.outputs[output].matrix, at, rows)
+            store_by_rows(results[output], epilogue.outputs[output].matrix, at, rows, spec.swap)
         else:
             buffer = staging.index(2 * consumer + (stores + output) % 2)
             _store(results[output], epilogue.outputs[output], descriptors[output], origin, at, buffer)

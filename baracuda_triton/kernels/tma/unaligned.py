@@ -11,29 +11,52 @@ from .layouts import row_layout
 
 
 @gluon.jit
-def store_by_rows(values: gl.tensor, matrix: Matrix, work: Work, buffer: gl.tensor) -> None:
+def store_by_rows(values: gl.tensor, matrix: Matrix, work: Work, buffer: gl.tensor, swap: gl.constexpr) -> None:
     size: gl.constexpr = values.dtype.primitive_bitwidth // 8
     vector: gl.constexpr = 16 // size
     rows: gl.constexpr = values.shape[0]
     cols: gl.constexpr = values.shape[1]
+    pitch: gl.constexpr = cols * size + 16
     view, length = select_matrix(matrix, work), gl.minimum(work.cols, cols)
     i, j = indices(values)
     sync_warps()
-    primitives.put(_row(view, work, buffer, i, size, cols)[1] + j * size, values)
+    # Rows that are 16 apart start alike. Split so, a thread's addresses are a few registers plus constants.
+    near_i, near_j = (i % 16, j % 64) if swap else (i % 64, j % 8)
+    near = _row(view, work, buffer, near_i, size, cols)[1] + near_j * size
+    primitives.put(near, (i - near_i) * pitch + (j - near_j) * size, values)
     sync_warps()
 
-    i, j = indices_in(rows, cols // vector, row_layout(cols // vector, 1))
+    height: gl.constexpr = min(rows, 16)
+    i, j = indices_in(height, cols // vector, row_layout(cols // vector, 1))
     target, source, head = _row(view, work, buffer, i, size, cols)
     col = head + j * vector
-    primitives.copy_out(target + col, source + col * size, (i < work.rows) & (col + vector <= length), 16)
+    _copy_rows(target + col, source + col * size, i, col + vector <= length, view, work, rows, pitch, 16)
 
     # What lies before the first whole vector and after the last is one vector's worth; at D's edge, up to two.
-    i, j = indices_in(rows, vector, row_layout(vector, 1))
+    i, j = indices_in(height, vector, row_layout(vector, 1))
     target, source, head = _row(view, work, buffer, i, size, cols)
     in_vectors = gl.maximum(length - head, 0) // vector * vector
     for first in range(0, gl.where(length < cols, 2 * vector, vector), vector):
         single = first + j + gl.where(first + j < head, 0, in_vectors)
-        primitives.copy_out(target + single, source + single * size, (i < work.rows) & (single < length), size)
+        _copy_rows(target + single, source + single * size, i, single < length, view, work, rows, pitch, size)
+
+
+@gluon.jit
+def _copy_rows(
+    target: gl.tensor,
+    source: gl.tensor,
+    i: gl.tensor,
+    wanted: gl.tensor,
+    matrix: View,
+    work: Work,
+    rows: gl.constexpr,
+    pitch: gl.constexpr,
+    nbytes: gl.constexpr,
+) -> None:
+    """The first 16 rows, and those below them."""
+    for below in gl.static_range(0, rows, 16):
+        primitives.copy_out(target, source + below * pitch, wanted & (i < work.rows - below), nbytes)
+        target += 16 * matrix.row_stride
 
 
 @gluon.jit
