@@ -75,6 +75,21 @@ class Candidates:
         pointless = ((self._aims >= 0) & (splits == 1)) | (workspace > limit)
         return np.where(pointless, np.inf, times), np.broadcast_to(splits, pointless.shape)
 
+    def fewest_for(self, times: np.ndarray, most: int) -> np.ndarray:
+        """Whether each row is of the `most` configs, taken greedily, that between them come nearest the best times."""
+        starts = np.flatnonzero(abs(self._aims) == 1)  # each config's first row
+        logs = np.log(np.minimum.reduceat(times, starts).clip(1e-9, 1e30))
+        losses, left, kept = (
+            np.minimum(logs - logs.min(0), 1) ** 2,
+            np.ones(times.shape[1]),
+            np.zeros(len(starts), bool),
+        )
+        for _ in range(most):
+            best = np.minimum(losses, left).sum(1).argmin()
+            if (losses[best] < left).any():
+                left, kept[best] = np.minimum(losses[best], left), True
+        return kept.repeat(np.diff(starts, append=len(times)))
+
 
 def workspace_limit(problem: Problem) -> Any:
     return _FREE_WORKSPACE + 2 * (sum(x.nbytes for x in multiplicands(problem)) + problem.d_bytes)

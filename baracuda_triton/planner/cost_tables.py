@@ -6,7 +6,7 @@ import math
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..backends import BACKENDS, Config
 from ..problem import Device
@@ -22,14 +22,10 @@ Tiles = dict[Config, Coefficients]
 _LAST_RESORT_US = 1e9
 
 
-class CostTable(NamedTuple):
-    name: str
-    families: dict[str, Tiles]  # it holds no shapes
-
-
 @functools.cache
-def shipped_table(arch: ArchSku) -> CostTable:
-    return CostTable(f"the shipped {arch} table", _families_in(json.loads((SHIPPED / f"{arch}.json").read_bytes())))
+def shipped_tiles(arch: ArchSku, family: str) -> Tiles:
+    tiles = json.loads((SHIPPED / f"{arch}.json").read_bytes())["families"][family]
+    return {Config.parse(text): Coefficients(*values) for text, values in tiles.items()}
 
 
 def calibration_path(device: Device, folder: Any = None) -> Path:
@@ -37,22 +33,25 @@ def calibration_path(device: Device, folder: Any = None) -> Path:
 
 
 @functools.cache
-def table_for(device: Device) -> CostTable:
-    """The user's calibration of this GPU if there is one, with the shipped table for whatever that cannot run."""
-    path, shipped = calibration_path(device), shipped_table(device.arch)
+def calibration_of(device: Device) -> dict[str, Tiles]:
+    """The user's own, by family. It holds no shapes."""
+    path = calibration_path(device)
     try:
-        own = _families_in(read_json(path))
+        return _families_in(read_json(path))
     except (FileNotFoundError, NotADirectoryError):
-        return shipped
+        return {}
     except (OSError, ValueError, RecursionError) as error:
         warnings.warn(f"the calibration {path} is passed over: {error}. Calibrate again, or remove it.", stacklevel=2)
-        return shipped
+        return {}
 
-    def completed(family: str, tiles: Tiles) -> Tiles:
-        spare = {tile: x._replace(start=_LAST_RESORT_US) for tile, x in tiles.items() if tile.kernel == "pointer"}
-        return spare | own[family] if own.get(family) else tiles
 
-    return CostTable(f"the calibration in {path}", {name: completed(name, x) for name, x in shipped.families.items()})
+def tiles_for(device: Device, arch: ArchSku, family: str, calibrated: bool) -> tuple[Tiles, str]:
+    """With where they come from. Shipped tiles stand in for whatever a calibration's cannot run."""
+    shipped = shipped_tiles(arch, family)
+    if not (own := calibrated and arch is device.arch and calibration_of(device).get(family)):
+        return shipped, f"the shipped {arch} table"
+    spare = {tile: x._replace(start=_LAST_RESORT_US) for tile, x in shipped.items() if tile.kernel == "pointer"}
+    return spare | own, f"the calibration in {calibration_path(device)}"
 
 
 def table_text(measured: str, families: Mapping[str, Tiles]) -> str:

@@ -21,13 +21,18 @@ from ..problem import ALIGNMENT, HOST, SIZE_LIMIT, Grouping, Layout, Problem
 from ..types import ArchSku, PlanPreference
 from .cache import PlanCache, forget_plans
 from .candidates import Candidates, family_of, workspace_limit
-from .cost_tables import shipped_table, table_for
+from .cost_tables import calibration_of, tiles_for
 from .outline import Outline, along_m, outline_of
 from .user_tables import tuned_config, warn_of_entry
 
 _FIRST_OCTAVE = (*range(1, 17), *range(32, 513, 16))  # tiles' sides are 1, 8 or multiples of 16
 _BUCKETS_AN_OCTAVE = 32
 _TYPICAL_SIZE = 1024
+# Up to the last of these sizes, a layer keeps to the few configs that serve them best, so that it compiles few kernels.
+_PROBES = np.array(
+    [1, 4, 8, 16, 32, 48, 64, 96, *(eighths << bit for bit in range(4, 9) for eighths in range(8, 16)), 4096.0]
+)
+_SHORTLIST, _OFF_THE_LIST = 11, 1.3  # how many; and the factor on the others' estimates
 _INVARIANT_ROWS = 256  # batch-invariant plans are chosen as if for this many rows, and `_TYPICAL_SIZE` for N or K
 _layers: PlanCache["LayerChoices"] = PlanCache(512)
 
@@ -84,7 +89,7 @@ def _ranked(problem: Problem, preference: PlanPreference) -> Iterator[Choice]:
 
 def read_tables_again() -> None:
     """After a calibration."""
-    table_for.cache_clear()
+    calibration_of.cache_clear()
     _candidates_for.cache_clear()
     forget_plans()
 
@@ -113,14 +118,15 @@ class LayerChoices:
         return self._choices[bucket]
 
     def ranking(self, octave: int, index: int) -> Iterator[Choice]:
-        times, splits = (x[:, index] for x in self._estimates(octave))
-        rows = times.argsort(kind="stable")[: np.isfinite(times).sum()]
-        return (self._choice(row, times[row], splits[row]) for row in rows)
+        """The untuned choice, and then the others by their estimates."""
+        times, splits = (x[:, index] for x in self._bucket_estimates(octave))
+        rows, first = times.argsort(kind="stable")[: np.isfinite(times).sum()], self._winners(times[:, None], octave)[0]
+        return (self._choice(row, times[row], splits[row]) for row in sorted(rows, key=lambda row: row != first))
 
     def _best_of(self, octave: int, index: int) -> Choice | None:
         if octave not in self._cheapest:
-            times, splits = self._estimates(octave)
-            at = times.argmin(0), np.arange(times.shape[1])
+            times, splits = self._bucket_estimates(octave)
+            at = self._winners(times, octave), np.arange(times.shape[1])
             self._cheapest[octave] = list(zip(*(x.tolist() for x in (at[0], times[at], splits[at])), strict=True))
         choice, tops = self._choice(*self._cheapest[octave][index]), bucket_tops(octave)
         # What can run one size can run any smaller, so one check mostly serves a whole octave.
@@ -128,9 +134,21 @@ class LayerChoices:
             return choice
         return next((x for x in self.ranking(octave, index) if self._allowed_at(tops[index], x.config)), None)
 
-    def _estimates(self, octave: int) -> list[np.ndarray]:
+    def _winners(self, times: np.ndarray, octave: int) -> np.ndarray:
+        """The row for each column."""
+        if self._fixed or bucket_tops(octave)[-1] > _PROBES[-1]:
+            return times.argmin(0)
+        return np.where(self._shortlist[:, None], times, times * _OFF_THE_LIST).argmin(0)
+
+    @functools.cached_property
+    def _shortlist(self) -> np.ndarray:
+        return self._candidates.fewest_for(self._estimates(_PROBES, _PROBES)[0], _SHORTLIST)
+
+    def _bucket_estimates(self, octave: int) -> list[np.ndarray]:
         tops = np.array(bucket_tops(octave), dtype=float)
-        bottoms = np.concatenate([[(256 << octave) * bool(octave)], tops[:-1]]) + 1
+        return self._estimates(np.concatenate([[(256 << octave) * bool(octave)], tops[:-1]]) + 1, tops)
+
+    def _estimates(self, bottoms: np.ndarray, tops: np.ndarray) -> list[np.ndarray]:
         most, least = (self._fixed or self._outline.problem_at(sizes) for sizes in (tops, bottoms))
         found = self._candidates.estimate(most, workspace_limit(least) * (self._preference.max_workspace_bytes != 0))
         return [np.broadcast_to(x, (len(x), len(tops))) for x in found]
@@ -145,10 +163,10 @@ def _candidates_for(typical: Problem, preference: PlanPreference) -> tuple[Candi
     """With the reason to give for the best of them."""
     device, family = typical.device, family_of(typical)
     arch = device.arch if preference.allow_sm90a else ArchSku.SM80
-    table = table_for(device) if arch is device.arch and not preference.batch_invariant else shipped_table(arch)
-    reason = f"the best estimate (%(us).1f us) among the {family} tiles of {table.name.replace('%', '%%')}"
+    tiles, table = tiles_for(device, arch, family, calibrated=not preference.batch_invariant)
+    reason = f"the best estimate (%(us).1f us) among the {family} tiles of {table.replace('%', '%%')}"
     reason += f", for {_INVARIANT_ROWS} rows: the same whatever the batch" * preference.batch_invariant
-    candidates = Candidates(typical, table.families[family], functools.partial(_preferred, typical, preference))
+    candidates = Candidates(typical, tiles, functools.partial(_preferred, typical, preference))
     return candidates, "the tile that needs the fewest steps of the interpreter" if typical.device == HOST else reason
 
 

@@ -17,11 +17,10 @@ from ..planner import plan_with
 from ..planner.candidates import Candidates, family_of
 from ..planner.cost import Coefficients
 from ..planner.cost_tables import Tiles, table_text
-from ..planner.heuristics import bucket_of, bucket_tops, read_tables_again
+from ..planner.heuristics import read_tables_again
 from ..planner.user_tables import check_writable, save_text
 from ..planner.warming import kernels_of
 from ..problem import Device, Problem
-from ..problem.dense import dense_problem
 from ..runtime.binaries import compile_in_parallel
 from ..runtime.launch import Kernel
 from ..types import ArchSku, ElementKind
@@ -65,6 +64,7 @@ def calibrate(device: Device, path: Path, budget_s: float | None = None) -> None
         for problem, tiles in tqdm(contenders.items(), desc="measuring"):
             if time.monotonic() < deadline:
                 samples += measure_samples(problem, tiles)
+        samples += _second_look(samples, fitted_families(samples, device, megabyte_us))
     families = fitted_families(samples, device, megabyte_us)
     count = len({sample.problem for sample in samples})
     versions = f"torch {torch.__version__}, Triton {triton.__version__}"
@@ -127,11 +127,32 @@ def measure_samples(problem: Problem, tiles: dict[Config, Config]) -> list[Sampl
     return [Sample(problem, tiles[config], config, max(x.median_us, _SHORTEST_US)) for config, x in timings.items()]
 
 
-def _sweep(device: Device, fitted: dict[Config, Coefficients]) -> list[Sample]:
-    """One layer with every bucket of rows up to 4096, at estimated times."""
-    rows = (top for octave in range(bucket_of(4096)[0] + 1) for top in bucket_tops(octave))
-    layers = (dense_problem(device, ElementKind.BF16, ElementKind.BF16, m, 4096, 4096) for m in rows)
-    return [sample for layer in layers for sample in _estimated(layer, fitted)]
+def unmeasured_favourites(samples: list[Sample], families: dict[str, Tiles]) -> dict[Sample, dict[Config, Config]]:
+    """By the fastest sample of each problem, the configs that a fitted model prefers to all that were measured."""
+    measured: dict[Problem, dict[Config, Sample]] = collections.defaultdict(dict)
+    for sample in samples:
+        measured[sample.problem][sample.config] = sample
+    favourites = {}
+    for problem, known in measured.items():
+        if tiles := families.get(family_of(problem)):
+            ranked = sorted(_estimated(problem, tiles), key=lambda sample: sample.microseconds)[:_FAVOURITES]
+            if ranked[0].config not in known:
+                new = {sample.config: sample.tile for sample in ranked if sample.config not in known}
+                favourites[min(known.values(), key=lambda sample: sample.microseconds)] = new
+    return favourites
+
+
+def _second_look(samples: list[Sample], families: dict[str, Tiles]) -> list[Sample]:
+    """Time those favourites beside the fastest sample again, which shows how the card's clock has moved since."""
+    favourites = unmeasured_favourites(samples, families)
+    plans = [plan_with(best.problem, config) for best, tiles in favourites.items() for config in (best.config, *tiles)]
+    compile_in_parallel(kernels_of(plans), progress=True)
+    found: list[Sample] = []
+    for best, tiles in tqdm(favourites.items(), desc="measuring the favourites"):
+        if timed := measure_samples(best.problem, {best.config: best.tile} | tiles):
+            drift = best.microseconds / timed[0].microseconds
+            found += [sample._replace(microseconds=sample.microseconds * drift) for sample in timed[1:]]
+    return found
 
 
 def fitted_families(samples: list[Sample], device: Device, megabyte_us: float) -> dict[str, Tiles]:
@@ -143,8 +164,7 @@ def fitted_families(samples: list[Sample], device: Device, megabyte_us: float) -
             continue
         priors = {tile: x._replace(megabyte=megabyte_us) for tile, x in _priors(family, device.arch).items()}
         coefficients, required = fit_coefficients(own, priors), fallbacks(family, device.arch)
-        sweep = _sweep(device, coefficients) if family == "16-bit" else []
-        kept = {tile: priors[tile] for tile in required} | choose_tiles(own, coefficients, required, sweep)
+        kept = {tile: priors[tile] for tile in required} | choose_tiles(own, coefficients, required)
         families[family] = {tile: kept[tile] for tile in tiles if tile in kept}
     if not families:
         raise NotSupportedError("too few products were measured to fit any tiles: allow more time")

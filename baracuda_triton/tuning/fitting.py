@@ -1,6 +1,5 @@
 """From measured times to a table: fit each tile's coefficients, then keep the tiles that the cost model needs."""
 
-import collections
 import functools
 import math
 from typing import NamedTuple
@@ -13,12 +12,10 @@ from ..backends.lowering import runnable_loop
 from ..planner.cost import Coefficients, Features, features_of, predict, profile_of
 from ..problem import Problem
 
-_FACTORS = ("cold", "hiding", "outside", "misfit", "off_line", "transposed", "passes")  # the others are times
-_RARITY_SURCHARGE = 0.05
+_LEAST_GAIN = 2e-4  # of the mean time, for which a tile is kept
 _STEPS = 300
 _NEAR_TIE = 0.02  # the choice is made smooth: an estimate this much higher is picked 1/e times as often
 _CHOICE_WEIGHT = 3  # against the squared errors. Both were set by cross-validation.
-MOST_KERNELS = 12  # that one layer may compile, whatever rows it is given
 # How firmly each coefficient is held to its prior. Memory costs much the same with any tile, and where it sets the
 # time, a loose fit of it would hide the small differences that matter.
 _PRIOR_WEIGHT = torch.tensor(
@@ -82,55 +79,31 @@ class _Loss:
 
 
 def choose_tiles(
-    samples: list[Sample], coefficients: dict[Config, Coefficients], required: list[Config], sweep: list[Sample]
+    samples: list[Sample], coefficients: dict[Config, Coefficients], required: list[Config]
 ) -> dict[Config, Coefficients]:
-    """The tiles that the model picks for some sample, at the coefficients that the table will hold.
+    """Drop tiles, the least useful first, while what the model picks without them is hardly slower.
 
-    A tile that is seldom picked gets a surcharge, so that near ties go to few tiles, whose coefficients are best known.
-    While the problems of `sweep` need too many kernels, the tile that saves them least gets more.
+    Each tile costs every layer time to price, and a model's layers share more kernels when there are few.
     """
-    measured, swept = _Choices(samples, coefficients), _Choices(sweep, coefficients)
-    factors = dict.fromkeys(coefficients, 1.0)
-    picks = collections.Counter(sample.tile for sample in measured.under(factors))
-    factors = {tile: 1 + _RARITY_SURCHARGE / (1 + picks[tile] / 4) for tile in coefficients}
-    while True:
-        kernels = {(sample.tile, sample.config.split > 1) for sample in swept.under(factors)}
-        if len(kernels) + any(split for _, split in kernels) <= MOST_KERNELS:
+    tiles = list(coefficients)
+    problems, times, features = _columns(samples)
+    owners = np.array([tiles.index(sample.tile) for sample in samples])
+    estimates = predict(Features(*features.T), Coefficients(*np.array(list(coefficients.values()))[owners].T))
+    order = np.lexsort((estimates, problems))
+    problems, owners, log_times = problems[order], owners[order], np.log(times[order])
+
+    def mean_log_time(kept: set[int]) -> float:
+        left = np.isin(owners, list(kept))
+        picked = log_times[left][np.diff(problems[left], prepend=-1) > 0]
+        return float(picked.mean()) if len(picked) == problems[-1] + 1 else math.inf
+
+    kept = set(range(len(tiles)))
+    while spare := {index: mean_log_time(kept - {index}) for index in sorted(kept) if tiles[index] not in required}:
+        least = min(spare, key=spare.__getitem__)
+        if spare[least] > mean_log_time(kept) + _LEAST_GAIN:
             break
-        without = {tile: factors | {tile: math.inf} for tile, _ in sorted(kernels)}
-        spare = min(without, key=lambda tile: swept.log_time(without[tile]) + measured.log_time(without[tile]))
-        factors[spare] *= 1.02
-    kept = {sample.tile for sample in measured.under(factors) + swept.under(factors)} | set(required)
-    return {tile: _scaled(coefficients[tile], factors[tile]) for tile in coefficients if tile in kept}
-
-
-def _scaled(coefficients: Coefficients, factor: float) -> Coefficients:
-    times = Coefficients(*(float(f"{value * factor:.4g}") for value in coefficients))
-    return times._replace(**{name: getattr(coefficients, name) for name in _FACTORS})
-
-
-class _Choices:
-    """What the model would pick for each problem, with each tile's coefficients raised by a factor."""
-
-    def __init__(self, samples: list[Sample], coefficients: dict[Config, Coefficients]) -> None:
-        self._samples = [sample for sample in samples if sample.tile in coefficients]
-        self._tiles = np.array([list(coefficients).index(sample.tile) for sample in self._samples], dtype=int)
-        self._problems, self._times, features = _columns(self._samples)
-        each = Coefficients(*np.array(list(coefficients.values()))[self._tiles].T)
-        work = Features(*features.reshape(-1, len(Features._fields)).T)
-        self._fixed = work.extra_us * each.passes
-        self._fitted = predict(work, each) - self._fixed
-
-    def _picked(self, factors: dict[Config, float]) -> np.ndarray:
-        estimates = self._fixed + self._fitted * np.array(list(factors.values()))[self._tiles]
-        order = np.lexsort((estimates, self._problems))
-        return order[np.unique(self._problems[order], return_index=True)[1]]
-
-    def under(self, factors: dict[Config, float]) -> list[Sample]:
-        return [self._samples[index] for index in self._picked(factors)]
-
-    def log_time(self, factors: dict[Config, float]) -> float:
-        return float(np.log(self._times[self._picked(factors)]).mean())
+        kept.remove(least)
+    return {tiles[index]: coefficients[tiles[index]] for index in sorted(kept)}
 
 
 def _columns(samples: list[Sample]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

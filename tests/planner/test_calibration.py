@@ -8,7 +8,7 @@ from baracuda_triton.backends.lowering import runnable_loop
 from baracuda_triton.planner import plan_for
 from baracuda_triton.planner.candidates import family_of
 from baracuda_triton.planner.cost import features_of, predict, profile_of
-from baracuda_triton.planner.cost_tables import calibration_path, shipped_table, table_for, table_text
+from baracuda_triton.planner.cost_tables import calibration_path, shipped_tiles, table_text
 from baracuda_triton.planner.heuristics import read_tables_again
 from baracuda_triton.planner.user_tables import FOLDER_VARIABLE
 from baracuda_triton.problem.device import KNOWN_GPUS
@@ -65,6 +65,14 @@ def test_a_calibration_finds_the_fast_tile_and_is_used_from_then_on(made_up_card
         assert true_time(problem, tile, chosen) < 1.1 * min(true_time(problem, tiles[x], x) for x in tiles)
 
 
+def test_a_config_that_the_model_prefers_untimed_gets_a_second_look():
+    tiles = {tile: prior_coefficients("f64", tile) for tile in F64_TILES}
+    first, second = calibrate.planned([F64])[0][F64].items()
+    samples = [fitting.Sample(F64, tile, config, 1.0) for config, tile in (first, second)]
+    assert calibrate.unmeasured_favourites(samples, {"f64": tiles}) == {}
+    assert calibrate.unmeasured_favourites(samples[1:], {"f64": tiles}) == {samples[1]: dict([first])}
+
+
 def test_a_calibration_with_no_time_to_measure_keeps_the_last_one(made_up_card, path):
     path.write_text(ONE_TILE)
     with pytest.raises(bt.NotSupportedError, match="allow more time"):
@@ -109,11 +117,11 @@ DAMAGED = {
 def test_a_damaged_calibration_is_named_and_passed_over(path, text, cause):
     path.write_text(text)
     with pytest.warns(UserWarning, match=cause) as caught:
-        assert table_for(DEVICE) == shipped_table(DEVICE.arch)
+        assert "the shipped sm80 table" in plan_for(F64).reason
     assert str(path) in str(caught[0].message) and path.read_text() == text
 
 
 def test_the_shipped_tiles_are_among_those_that_calibration_tries():
     for arch in {device.arch for device in KNOWN_GPUS.values()}:
-        for family, tiles in shipped_table(arch).families.items():
-            assert set(calibrate.fallbacks(family, arch)) <= tiles.keys() <= set(search_space(arch)[family])
+        for family, tiles in search_space(arch).items():
+            assert set(calibrate.fallbacks(family, arch)) <= shipped_tiles(arch, family).keys() <= set(tiles)

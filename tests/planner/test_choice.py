@@ -69,10 +69,12 @@ def test_a_batch_invariant_config_does_not_depend_on_the_rows(problem, m, limit)
     assert plan_for(problem, preference).config == plan_for(problem.replace(m=m), preference).config
 
 
-# The tables are pruned to 12 on the card that they are calibrated on; other counts of SMs draw on a few more tiles.
-@pytest.mark.parametrize(("card", "most"), [("sm90", 12), ("sm80", 18), ("sm86", 18), ("sm89", 18)])
-def test_a_few_kernels_serve_every_m(card, most):
-    plans = (plan_for(dense_problem(KNOWN_GPUS[card], Kind.BF16, Kind.BF16, m, 4096, 4096)) for m in range(1, 4097))
+@pytest.mark.parametrize(
+    ("card", "n", "k", "most"),
+    [("sm90", 4096, 4096, 12), ("sm90", 768, 3072, 12), *((card, 4096, 4096, 16) for card in ("sm80", "sm86", "sm89"))],
+)
+def test_a_few_kernels_serve_every_m(card, n, k, most):
+    plans = (plan_for(dense_problem(KNOWN_GPUS[card], Kind.BF16, Kind.BF16, m, n, k)) for m in range(1, 4097))
     assert len({launch.kernel for plan in plans for launch in plan.launches}) <= most
 
 
