@@ -51,6 +51,17 @@ def _weight_gradient(generator: random.Random) -> Sizes:
     return 1, _width(generator), _width(generator), max(_tokens(generator), _size(generator, 128, 8192, 128))
 
 
+def _few_waves(generator: random.Random) -> Sizes:
+    """Here the tile matters most, since it decides how many SMs stay idle."""
+    while not 2**17 <= (m := generator.choice([_tokens, _width])(generator)) * (n := _width(generator)) <= 2**23:
+        pass
+    return 1, m, n, _width(generator)
+
+
+def _square(generator: random.Random) -> Sizes:
+    return 1, _size(generator, 1024, 8192, 256), _size(generator, 1024, 8192, 256), _size(generator, 1024, 8192, 256)
+
+
 def _odd_width(generator: random.Random) -> Sizes:
     return 1, _size(generator, 16, 16384), _size(generator, 16, 50000) | 1, _width(generator)
 
@@ -110,6 +121,9 @@ _SERIES: list[tuple[tuple[Kind, Kind], Callable[[random.Random], Sizes], int, fl
     ((Kind.BIN, Kind.BIN), _round_layer, 20, 2e11, [{}]),
     ((Kind.BF16, Kind.S8), _quantised, 60, 3e10, [{"scales": True}]),
     ((Kind.BF16, Kind.S4), _quantised, 60, 3e10, [{"scale_group": 128}, {"scale_group": 128}, {"scale_group": 64}]),
+    (_BF16, _few_waves, 660, 1e11, [{}, _RRR, _CRR]),
+    (_F32, _square, 14, 7e10, [_RRR, {}]),
+    ((Kind.F32, Kind.F32), _square, 14, 1.4e11, [_RRR, {}]),
 ]
 
 

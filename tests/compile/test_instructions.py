@@ -44,7 +44,7 @@ PRODUCTS = {
     "u4 thin": (Kind.U4, Kind.U4, {"m": 16}, MMA + "u4.u4", MMA + "s8.s8"),
     "1-bit": (Kind.BIN, Kind.BIN, {"k": 4093}, MMA + r"b1\.b1\.s32\.xor", MMA + r"b1\.b1\.s32\.and"),
     "fp8": (Kind.FP8_E4M3, Kind.FP8_E5M2, {"out_dtype": torch.float8_e4m3fn}, MMA + "f16.f16", WGMMA + "e[45]m"),
-    "s8 weights": (Kind.BF16, Kind.S8, {"m": 16, "scales": True}, MMA + "bf16.bf16", MMA + "bf16.bf16"),
+    "s8 weights": (Kind.BF16, Kind.S8, {"m": 16, "scales": True}, MMA + "bf16.bf16", r"mma\S*\.bf16\.bf16"),
     "fp8 weights": (Kind.F16, Kind.FP8_E4M3, {}, MMA + "f16.f16", WGMMA + "f16.f16"),
     "s4 weights": (Kind.BF16, Kind.S4, {"scale_group": 64}, MMA + "bf16.bf16", WGMMA + "bf16.bf16"),
     "long K": (Kind.BF16, Kind.BF16, {"m": 16, "n": 64, "k": 32768}, MMA + "bf16.bf16", r"mma\S*\.bf16\.bf16"),

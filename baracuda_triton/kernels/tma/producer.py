@@ -73,7 +73,7 @@ def produce(
             stage, phase = advance(stage, phase, spec)
             position += 1
     if spec.multicasts:  # other blocks signal this one's barriers, so it must outlast their main loops
-        for _ in range(spec.stages):
+        for _ in range(gl.where(position > 0, spec.stages, 0)):  # with no steps, they may not even be set up
             primitives.wait(barrier(EMPTY, stage), phase ^ 1)
             stage, phase = advance(stage, phase, spec)
 
