@@ -85,9 +85,7 @@ def size_obstacle(loop: MainLoop) -> str | None:
     problem = loop.problem
     if loop.config.split == 1 and may_overflow(problem):
         return "the sum could overflow"
-    # One row by a row-major B is planned for every K at once.
-    any_k = problem.m == 1 and not loop.b.source.k_major
-    ragged = (_vector(x) > 1 and not x.nbytes and (any_k or problem.k % _vector(x)) for x in (loop.a, loop.b))
+    ragged = (_vector(x) > 1 and not x.nbytes and problem.k % _vector(x) for x in (loop.a, loop.b))
     return UNREADABLE if any(ragged) else None
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import math
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -84,7 +83,7 @@ def _tile_in(text: str, values: Any) -> tuple[Config, Coefficients]:
         tile = None
     if tile is None or str(tile) != text or tile.kernel not in BACKENDS or 0 in (*tile[1:6], tile.cluster_size):
         raise ValueError(f'"{text}" is not a tile')
-    numbers = isinstance(values, list) and all(type(x) in (int, float) and 0 <= x < math.inf for x in values)
+    numbers = isinstance(values, list) and all(type(x) in (int, float) and 0 <= x < _LAST_RESORT_US for x in values)
     if not numbers or len(values) != len(Coefficients._fields):
-        raise ValueError(f'"{text}" must have {len(Coefficients._fields)} numbers, none negative')
+        raise ValueError(f'"{text}" must have {len(Coefficients._fields)} numbers from 0 to {_LAST_RESORT_US:g}')
     return tile, Coefficients(*values)

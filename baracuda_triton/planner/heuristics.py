@@ -109,7 +109,8 @@ class LayerChoices:
         self._candidates, self._reason = _candidates_for(_typical(self._fixed or problem), preference)
         self._cheapest: dict[int, list[tuple[int, float, float]]] = {}  # by octave: each bucket's row, time and split
         self._choices: dict[tuple[int, int], Choice | None] = {}
-        self._allowed_at = functools.cache(lambda size, config: _allowed(outline.problem_at(size), config, preference))
+        odd = outline.axis == "k"  # a bucket holds sizes of K that do not end on a whole vector
+        self._allowed_at = functools.cache(lambda size, x: _allowed(outline.problem_at(size | odd), x, preference))
 
     def choice_at(self, size: int) -> Choice | None:
         bucket = bucket_of(size)

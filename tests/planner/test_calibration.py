@@ -108,8 +108,9 @@ DAMAGED = {
     "newer": (ONE_TILE.replace('"format": 1', '"format": 2'), '"format": 1'),
     "other coefficients": (ONE_TILE.replace("crowding", "queueing"), '"coefficients" must be'),
     "no such kernel": (ONE_TILE.replace("multistage", "warp"), "is not a tile"),
-    "negative": (ONE_TILE.replace(", 1.0]", ", -1]"), "none negative"),
-    "not a number": (ONE_TILE.replace(", 1.0]", ", NaN]"), "none negative"),
+    "negative": (ONE_TILE.replace(", 1.0]", ", -1]"), "numbers from 0"),
+    "huge": (ONE_TILE.replace(", 1.0]", f", {10**400}]"), "numbers from 0"),
+    "not a number": (ONE_TILE.replace(", 1.0]", ", NaN]"), "numbers from 0"),
 }
 
 

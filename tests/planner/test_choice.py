@@ -1,3 +1,5 @@
+import itertools
+
 """What selection promises for any problem, on cards that need not be present."""
 
 import pytest
@@ -76,6 +78,20 @@ def test_a_batch_invariant_config_does_not_depend_on_the_rows(problem, m, limit)
 def test_a_few_kernels_serve_every_m(card, n, k, most):
     plans = (plan_for(dense_problem(KNOWN_GPUS[card], Kind.BF16, Kind.BF16, m, n, k)) for m in range(1, 4097))
     assert len({launch.kernel for plan in plans for launch in plan.launches}) <= most
+
+
+@pytest.mark.parametrize("card", ["sm80", "sm86"])
+def test_a_choice_that_is_shared_along_k_can_run_a_ragged_k(card):
+    for size, k in itertools.product(range(4096, 12000, 1024), range(201, 1400, 200)):
+        for sizes, layout in (((size, 1, k), "crr"), ((1, size, k), "rrr")):
+            problem = dense_problem(KNOWN_GPUS[card], Kind.BF16, Kind.BF16, *sizes, layout=layout)
+            assert can_run(problem, plan_for(problem).config)
+
+
+def test_one_row_by_a_row_major_b_keeps_the_batch_invariant_config_under_a_limit():
+    preference = PlanPreference(1 << 20, batch_invariant=True)
+    one, two = (dense_problem(KNOWN_GPUS["sm80"], Kind.BF16, Kind.BF16, m, 4096, 4096, layout="rrr") for m in (1, 2))
+    assert plan_for(one, preference).config == plan_for(two, preference).config
 
 
 @pytest.mark.parametrize("card", ["sm80", "sm90"])
