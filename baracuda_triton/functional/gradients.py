@@ -114,6 +114,7 @@ class Gradients(NamedTuple):
         if 0 in grad.stride():  # as `sum` leaves it; no fast kernel reads that
             grad = grad.contiguous()
         for_a, for_b = self.factors(grad, saved)
+        to_bias = self.of_bias(multiply, grad, offs) if wanted[3] else None  # first, for its scratch memory
         to_a = to_b = None
         if for_a:
             (x, b), form = for_a, forms.a
@@ -124,7 +125,7 @@ class Gradients(NamedTuple):
         if for_b:
             to_b = self._summed(multiply, *for_b, forms.b, offs, alpha)
         to_c = self.of_c(grad, beta, offs, of_result) if wanted[2] else None
-        return to_a, to_b, to_c, self.of_bias(multiply, grad, offs) if wanted[3] else None
+        return to_a, to_b, to_c, to_bias
 
     def through_activation(self, grad: Tensor, x: Tensor, in_place: bool = False) -> Tensor:
         """The gradient of the preactivation `x`. `in_place` writes it over `x`."""

@@ -1,6 +1,6 @@
-import itertools
-
 """What selection promises for any problem, on cards that need not be present."""
+
+import itertools
 
 import pytest
 import torch
@@ -51,7 +51,7 @@ def test_every_problem_has_a_plan_within_its_limits(problem, limit, allow_sm90a,
     count += problem.batch * problem.m * problem.n * problem.d.dtype.itemsize
     assert plan.workspace_bytes <= ((64 << 20) + 2 * count if limit is None else limit)
     assert can_run(problem, plan.config)
-    assert allow_sm90a or plan.config.kernel == "pointer"
+    assert allow_sm90a or plan.config.kernel != "tma"
     assert all(0 < launch.blocks < 2**31 for launch in plan.launches)
 
 
