@@ -93,7 +93,9 @@ def plans(workload, family):
         scale_a=bool(problem.scale_a),
         scale_b=bool(problem.scale_b),
         scale_group=problem.b_format.scale_block,
-        **{name: getattr(problem, name) for name in ("activation", "gated", "split_f32")},
+        activation=problem.activation,
+        gated=problem.gated,
+        split_f32=problem.split_f32 or False,
     )
     plan = (bt.GroupedGemmPlan if grouped else bt.GemmPlan).select(descriptor)
     vectors = {name: buffer.view[0].squeeze(0) for name, buffer in workload.buffers.items() if len(name) > 1}
