@@ -151,6 +151,8 @@ def _calibrate(args: argparse.Namespace, has_shapes: bool) -> int:
 
     device = device_for(args.device)
     path = Path(args.calibrate) if args.calibrate else calibration_path(device, args.tables)
+    if args.calibrate and path.is_file() and path.stat().st_size and b'"families"' not in _start_of(path):
+        raise InvalidProblemError(f"{path} is not a calibration, so it is left as it is: name another file")
     try:
         calibrate(device, path, args.budget)
     except KeyboardInterrupt:
@@ -160,3 +162,8 @@ def _calibrate(args: argparse.Namespace, has_shapes: bool) -> int:
     if args.tables:
         print(f"Programs use it when {FOLDER_VARIABLE}={path.parent} is in their environment")
     return 0
+
+
+def _start_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(4096)

@@ -5,6 +5,7 @@ import pytest
 
 import baracuda_triton as bt
 from baracuda_triton.backends.lowering import runnable_loop
+from baracuda_triton.cli import main
 from baracuda_triton.planner import plan_for
 from baracuda_triton.planner.candidates import family_of
 from baracuda_triton.planner.cost import features_of, predict, profile_of
@@ -126,3 +127,10 @@ def test_the_shipped_tiles_are_among_those_that_calibration_tries():
     for arch in {device.arch for device in KNOWN_GPUS.values()}:
         for family, tiles in search_space(arch).items():
             assert set(calibrate.fallbacks(family, arch)) <= shipped_tiles(arch, family).keys() <= set(tiles)
+
+
+def test_calibrating_into_another_kind_of_file_is_refused(tmp_path, capsys):
+    (tmp_path / "model.csv").write_text("m,n,k\n1,2,3\n")
+    assert main(["tune", "--calibrate", str(tmp_path / "model.csv")]) != 0
+    assert "is not a calibration" in capsys.readouterr().err
+    assert (tmp_path / "model.csv").read_text() == "m,n,k\n1,2,3\n"
