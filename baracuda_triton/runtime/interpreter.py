@@ -36,7 +36,7 @@ from .launch import (
 # NumPy lacks these, so the interpreter holds their bits in unsigned integers.
 _TORCH_ONLY = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
 
-_PATCHED = ("create_fsub", "create_masked_load", "cast_impl", "create_fp_to_fp", "create_dot")
+_PATCHED = ("create_fsub", "create_masked_load", "create_masked_store", "cast_impl", "create_fp_to_fp", "create_dot")
 require("triton", {f"runtime.interpreter:InterpreterBuilder.{name}": "" for name in _PATCHED})
 require("triton", {"runtime.interpreter:_patch_lang": "fn", "runtime.interpreter:_get_np_dtype": ""})
 
@@ -100,7 +100,8 @@ def interpreting(instruction: Instruction | None) -> Iterator[None]:
             lambda _, value: _cast(None, _scalar(value, np.float32, "fp32").handle, tl.bfloat16),
         )
         patch(builder, "create_fsub", _subtract)
-        patch(builder, "create_masked_load", functools.partialmethod(_load, builder.create_masked_load))
+        patch(builder, "create_masked_load", functools.partialmethod(_access, builder.create_masked_load, 1))
+        patch(builder, "create_masked_store", functools.partialmethod(_access, builder.create_masked_store, 2))
         patch(builder, "cast_impl", _cast)
         patch(builder, "create_fp_to_fp", _cast)
         patch(builder, "create_dot", functools.partialmethod(_dot, instruction))
@@ -149,11 +150,10 @@ def _cast(builder: Any, source: TensorHandle, target: Any, rounding: Any = None)
     return TensorHandle(bits.numpy(), target.scalar)
 
 
-def _load(
-    builder: Any, load: Callable[..., TensorHandle], pointers: TensorHandle, mask: TensorHandle, *rest: Any
-) -> TensorHandle:
+def _access(builder: Any, access: Callable[..., Any], mask_index: int, *arguments: Any) -> Any:
     """A comparison of scalars turns into integers when it is broadcast, which a mask may not be."""
-    return load(builder, pointers, TensorHandle(mask.data.astype(bool), tl.int1), *rest)
+    mask = TensorHandle(arguments[mask_index].data.astype(bool), tl.int1)
+    return access(builder, *arguments[:mask_index], mask, *arguments[mask_index + 1 :])
 
 
 def _subtract(builder: Any, left: TensorHandle, right: TensorHandle) -> TensorHandle:
