@@ -14,6 +14,7 @@ from .errors import (
     WorkspaceError,
 )
 from .functional import gemm, gemv, grouped_gemm, linear
+from .inductor import FusionReport, backend, record_fusions
 from .packing import Packed, pack, unpack
 from .plans import GemmDescriptor, GemmPlan, Group, GroupedGemmPlan, PreparedGroups
 from .tuning.recording import record_shapes, warm_up
@@ -47,6 +48,7 @@ __all__ = [
     "ElementKind",
     "EpilogueKind",
     "FamilyKind",
+    "FusionReport",
     "GemmDescriptor",
     "GemmPlan",
     "Group",
@@ -70,6 +72,7 @@ __all__ = [
     "VectorRef",
     "Workspace",
     "WorkspaceError",
+    "backend",
     "catalogue",
     "gemm",
     "gemv",
@@ -77,6 +80,7 @@ __all__ = [
     "linear",
     "nn",
     "pack",
+    "record_fusions",
     "record_shapes",
     "reference",
     "tune",

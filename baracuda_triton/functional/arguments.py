@@ -61,11 +61,16 @@ def checked_activation(activation: Any) -> str | None:
     return name
 
 
+def checked_precision(precision: str | None) -> str | None:
+    if precision not in (None, *PRECISIONS):
+        raise InvalidProblemError(f"precision is {precision!r}; it must be None or one of {PRECISIONS}")
+    return precision
+
+
 def checked_options(fields: Fields) -> Options:
     options = Options(*fields)
     options = options._replace(activation=checked_activation(options.activation))
-    if options.precision not in (None, *PRECISIONS):
-        raise InvalidProblemError(f"precision is {options.precision!r}; it must be None or one of {PRECISIONS}")
+    checked_precision(options.precision)
     if options.out_dtype is not None and not isinstance(options.out_dtype, torch.dtype):
         raise InvalidProblemError(f"out_dtype is {options.out_dtype!r}; it must be None or a torch.dtype")
     return options

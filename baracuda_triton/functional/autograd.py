@@ -9,6 +9,7 @@ from ..errors import NotSupportedError
 from ..problem import Operands
 from ..problem.operands import DIFFERENTIABLE, INPUTS
 from ..problem.overlap import check_memory
+from .activations import activate
 from .arguments import (
     Fields,
     Options,
@@ -22,7 +23,7 @@ from .arguments import (
     unwrap,
 )
 from .eager import Purpose, find_call
-from .gradients import Gradients, activate, check_differentiable, inside_groups, refuse_gradient
+from .gradients import Gradients, check_differentiable, inside_groups, refuse_gradient
 from .meta import check_out, signature_of
 from .modes import autocast, is_autocasting, is_differentiating, is_eager, is_watched, without_autocast
 
@@ -146,7 +147,7 @@ def _transformed(operands: Tensors, alpha: float, beta: float, options: Options)
         return Multilinear.apply(alpha, beta, options, *operands)
     wide = torch.float64 if signature.dtype is torch.float64 else torch.float32
     x = Multilinear.apply(alpha, beta, options._replace(activation=None, gated=False, out_dtype=wide), *operands)
-    result = activate(x, options)
+    result = activate(x, options.activation, options.gated)
     if (inside := inside_groups(x, operands.offs, signature.grouping)) is not None:
         result = torch.where(inside, result, 0 if options.gated else x)
     return result.to(signature.dtype)

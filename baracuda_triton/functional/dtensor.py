@@ -8,8 +8,8 @@ from torch.distributed.tensor.experimental import register_sharding
 
 from ..errors import InvalidProblemError
 from ..problem.operands import INPUTS
+from .activations import activate
 from .arguments import Options, Tensors, call_operator, split_arguments, untransposed
-from .gradients import activate
 
 _ops = torch.ops.baracuda_triton
 
@@ -81,4 +81,4 @@ def multiply_sharded(operands: Tensors, alpha: float, beta: float, options: Opti
         x = x + beta * c.to(wide)
     if bias is not None:
         x = x + bias
-    return activate(x, options).to(dtype)
+    return activate(x, options.activation, options.gated).to(dtype)

@@ -1,12 +1,10 @@
 """The gradient formulas. They are made of differentiable operators, so higher orders follow from them."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ..errors import NotSupportedError
 from ..packing import Packed, unpack
@@ -14,6 +12,7 @@ from ..planner.plan import is_recording
 from ..problem import DECLARED, Grouping, Operands
 from ..problem.operands import DIFFERENTIABLE, INPUTS
 from ..types import ElementKind
+from .activations import ACTIVATIONS, activate, halves
 from .arguments import Fields, Options, Tensors, join_rows
 from .meta import Sizes, grouping_of, is_one, scale_block_of
 from .modes import is_eager
@@ -22,16 +21,6 @@ Multiply = Callable[..., Tensor]  # `autograd.multiply`
 Pair = tuple[Tensor, Tensor]
 
 _LARGE = 1 << 24  # elements. Below it, a third product costs the host more than it saves the GPU.
-_aten = torch.ops.aten
-_TANH: dict[str, Any] = {"approximate": "tanh"}
-# Each activation in torch's operators; and x's gradient from the result's and x, into `grad_input=` if that is given.
-_ACTIVATIONS: dict[str | None, tuple[Callable[..., Any], Callable[..., Any]]] = {
-    None: (lambda x: x, lambda grad, x, grad_input=None: grad if grad_input is None else grad_input.copy_(grad)),
-    "relu": (functional.relu, functools.partial(_aten.threshold_backward, threshold=0)),
-    "gelu": (functional.gelu, _aten.gelu_backward),
-    "gelu_tanh": (functools.partial(functional.gelu, **_TANH), functools.partial(_aten.gelu_backward, **_TANH)),
-    "silu": (functional.silu, _aten.silu_backward),
-}
 _NO_TERMS = (None,) * (len(INPUTS) - 3)  # between b and offs
 # The dimension that the offsets cut, in A, in B's transpose and in the result.
 _CUTS = {
@@ -132,11 +121,12 @@ class Gradients(NamedTuple):
         if self.widens:
             grad, x, in_place = grad.float(), x.float(), False
         if torch.is_grad_enabled():  # a higher order: not every fused derivative of torch's has one itself
-            return torch.autograd.grad(activate(x, self.options), x, grad, create_graph=True)[0]
-        forward, backward = _ACTIVATIONS[self.options.activation]
+            result = activate(x, self.options.activation, self.options.gated)
+            return torch.autograd.grad(result, x, grad, create_graph=True)[0]
+        forward, backward = ACTIVATIONS[self.options.activation]
         if not self.options.gated:
             return backward(grad, x, grad_input=x) if in_place else backward(grad, x)
-        gate, up = _halves(x)
+        gate, up = halves(x)
         if not in_place:
             return torch.cat([backward(grad * up, gate), grad * forward(gate)], dim=-1)
         to_activation = grad * up
@@ -211,20 +201,6 @@ class Gradients(NamedTuple):
         product = multiply(tensors, alpha, 1.0, self.options_for_b, None, view)
         product = product.mT if form.column_major else product
         return product if view or product.dim() == len(form.shape) else product.view(form.shape)
-
-
-def activate(x: Tensor, options: Options) -> Tensor:
-    """The result for a preactivation, in torch's operators."""
-    forward = _ACTIVATIONS[options.activation][0]
-    if not options.gated:
-        return forward(x)
-    gate, up = _halves(x)
-    return forward(gate) * up
-
-
-def _halves(x: Tensor) -> Pair:
-    width = x.shape[-1] // 2
-    return x[..., :width], x[..., width:]
 
 
 def inside_groups(result: Tensor, offs: Tensor | None, grouping: Grouping) -> Tensor | None:

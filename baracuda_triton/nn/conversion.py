@@ -1,97 +1,106 @@
-"""Converting a model's linear layers in place.
+"""Converting a model in place: first its linear layers, and then the modules that call them.
 
-A layer changes its class and stays the same object, so its parameters, its hooks and whatever refers to it stay too.
+Each changes its class and stays the same object, so its parameters, its hooks and whatever refers to it stay too.
 """
 
 import collections
-import dataclasses
 import fnmatch
 import functools
 from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch.nn import Module
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from torch.nn.utils import parametrize
 
 from ..errors import InvalidProblemError
+from ..functional.arguments import checked_precision
 from ..problem import Format
 from ..types import ElementKind
-from .linear import LAYER_OPTIONS, Linear, nonlinear_class
+from .fusion import bound_forward, change_class, fuse, is_affine
+from .linear import LAYER_OPTIONS, Conv1D, FusedLayer, Linear, forward_taking, is_our_forward, nonlinear_class
 from .quantized_linear import quantize_in_place
 from .quantizer import format_named
+from .report import ConversionReport
 
-_LAYERS: Any = (torch.nn.Linear, Linear)
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-
-
-@dataclasses.dataclass
-class ConversionReport:
-    """What `convert` did. Each linear layer of the model is in exactly one of these, under its name."""
-
-    converted: dict[str, str] = dataclasses.field(default_factory=dict)  # why it is not quantised, if that was asked
-    quantized: dict[str, str] = dataclasses.field(default_factory=dict)  # its format
-    skipped: dict[str, str] = dataclasses.field(default_factory=dict)  # why it is untouched
-
-    def __str__(self) -> str:
-        from tabulate import tabulate  # slow to import
-
-        outcomes = dataclasses.asdict(self)
-        rows = [(name or "(the model)", what, why) for what, layers in outcomes.items() for name, why in layers.items()]
-        totals = ", ".join(f"{len(layers)} {what}" for what, layers in outcomes.items())
-        return f"{tabulate(rows, tablefmt='plain', disable_numparse=True)}\n{totals}".strip()
+_EXCLUDED = "it is excluded"
+_OTHER_USES = {
+    torch.nn.Embedding: "it is looked up, not multiplied",
+    torch.nn.EmbeddingBag: "it is looked up, not multiplied",
+    torch.nn.modules.conv._ConvNd: "it is a convolution's",
+}
 
 
 def convert(
-    model: torch.nn.Module,
+    model: Module,
     *,
     quantize: ElementKind | str | None = None,
     group_size: int | None = None,
+    precision: str | None = None,
+    batch_invariant: bool = False,
     exclude: str | Iterable[str] = (),
 ) -> ConversionReport:
-    """Make the model's `nn.Linear` layers run on this library, in place, and report on each.
+    """Make the model's linear layers run on this library, with the activations and residuals that follow them.
 
-    `quantize` and `group_size` are the `kind` and `group_size` of `nn.quantize`. `exclude` holds names of layers
-    to leave alone, with shell wildcards.
+    `quantize` and `group_size` are the `kind` and `group_size` of `nn.quantize`; `precision` and `batch_invariant`
+    are `gemm`'s. `exclude` names layers to leave alone, or their parents: in full or by the last parts of the name,
+    with shell wildcards.
     """
     if quantize is None and group_size is not None:
         raise InvalidProblemError(f"group_size = {group_size} needs quantize to be set")
     form = None if quantize is None else format_named(quantize, group_size)
-    layers = {name: module for name, module in model.named_modules() if isinstance(module, _LAYERS)}
-    excluded = _matching(layers, [exclude] if isinstance(exclude, str) else exclude)
-    owners = collections.Counter(id(tensor) for module in model.modules() for tensor in module._parameters.values())
+    options = {"precision": checked_precision(precision), "batch_invariant": bool(batch_invariant)}
+    modules = dict(model.named_modules())
+    excluded = _excluded(model, [exclude] if isinstance(exclude, str) else list(exclude))
+    owners = collections.Counter(id(tensor) for module in modules.values() for tensor in module._parameters.values())
     report = ConversionReport()
-    for name, layer in layers.items():
-        if obstacle := "it is excluded" if name in excluded else _why_not_convert(layer):
-            report.skipped[name] = obstacle
-            continue
-        obstacle = _try_quantizing(layer, form, owners) if form else ""
-        if form and not obstacle:
-            report.quantized[name] = str(form)
-        elif isinstance(layer, Linear):
-            report.skipped[name] = "it is fused already" + (obstacle and f"; not quantised: {obstacle}")
-        else:
-            layer.__class__ = _fused_class_of(layer)
-            report.converted[name] = obstacle and f"not quantised: {obstacle}"
+    for name, module in modules.items():
+        if _is_linear(module):
+            obstacle = _EXCLUDED if module in excluded else _why_not_convert(module)
+            outcome, remark = ("skipped", obstacle) if obstacle else _convert_layer(module, form, owners)
+            getattr(report, outcome)[name] = remark
+        if isinstance(module, FusedLayer) and module not in excluded:
+            vars(module).update((option, value) for option, value in options.items() if value)
+    _fuse_modules({name: module for name, module in modules.items() if module not in excluded}, report)
+    report.left = _other_matrices(modules, excluded)
     return report
 
 
-def _matching(names: Iterable[str], patterns: Iterable[str]) -> set[str]:
-    matches = {pattern: fnmatch.filter(names, pattern) for pattern in patterns}
-    if unused := [pattern for pattern, found in matches.items() if not found]:
-        raise InvalidProblemError(f"exclude has {unused}, which match the name of no linear layer in the model")
-    return set().union(*matches.values())
+def _is_linear(module: Module) -> bool:
+    return isinstance(module, torch.nn.Linear | Linear) or _is_conv1d(type(module))
 
 
-def _why_not_convert(layer: torch.nn.Linear) -> str:
-    if "forward" in vars(layer) or type(layer).forward not in (torch.nn.Linear.forward, Linear.forward):
-        return f"this {type(layer).__name__} has its own forward"
+def _is_conv1d(cls: type) -> bool:
+    return any((base.__module__, base.__name__) == ("transformers.pytorch_utils", "Conv1D") for base in cls.__mro__)
+
+
+def _excluded(model: Module, patterns: list[str]) -> set[Module]:
+    """A module that has several names is excluded by any. A pattern that matches a whole name means no other."""
+    modules, excluded = dict(model.named_modules(remove_duplicate=False)), set[Module]()
+    for pattern in patterns:
+        names = fnmatch.filter(modules, pattern) or fnmatch.filter(modules, f"*.{pattern}")
+        if not names:
+            raise InvalidProblemError(f"exclude has {pattern!r}, which matches the name of no module in the model")
+        excluded.update(inner for name in names if name for inner in modules[name].modules())
+        excluded.update(modules[name] for name in names)
+    return excluded
+
+
+def _why_not_convert(layer: Any) -> str:
+    forward = type(layer).forward
+    is_stock = forward is torch.nn.Linear.forward or getattr(forward, "__module__", "") == "transformers.pytorch_utils"
+    if "forward" in vars(layer) and not bound_forward(layer):
+        return f"this {type(layer).__name__} object has its own forward"
+    if not (is_stock or is_our_forward(forward) or (isinstance(layer, torch.nn.Linear) and is_affine(layer))):
+        return f"this {type(layer).__name__} has its own forward, which is not a linear layer's"
     if isinstance(layer, NonDynamicallyQuantizableLinear):
         return "MultiheadAttention uses its weight without calling it"
     if isinstance(layer, LazyModuleMixin):
         return "it is lazy: run the model once first"
-    if not isinstance(layer, Linear) and (taken := [name for name in LAYER_OPTIONS if hasattr(layer, name)]):
+    if not isinstance(layer, FusedLayer) and (taken := [name for name in LAYER_OPTIONS if hasattr(layer, name)]):
         return f"it has its own attribute {taken[0]!r}"
     # Reading `layer.weight` would run a parametrisation, and some of those have side effects.
     for parameter in layer.parameters(recurse=parametrize.is_parametrized(layer)):
@@ -102,10 +111,23 @@ def _why_not_convert(layer: torch.nn.Linear) -> str:
     return ""
 
 
+def _convert_layer(layer: Any, form: Format | None, owners: collections.Counter[int]) -> tuple[str, str]:
+    """The field of the report that it goes in, and its remark there."""
+    obstacle = _try_quantizing(layer, form, owners) if form else ""
+    if form and not obstacle:
+        return "quantized", str(form)
+    if isinstance(layer, FusedLayer):
+        return "skipped", "it is fused already" + (obstacle and f"; not quantised: {obstacle}")
+    change_class(layer, _fused_class_of(layer))
+    return "converted", obstacle and f"not quantised: {obstacle}"
+
+
 def _try_quantizing(layer: torch.nn.Linear, form: Format, owners: collections.Counter[int]) -> str:
     """Quantise the layer, or leave it as it is and say why."""
     if parametrize.is_parametrized(layer) or "weight" not in layer._parameters:
         return "it is parametrised"
+    if "forward" in vars(layer):
+        return "it has accelerate's hook"
     if type(layer) not in (torch.nn.Linear, Linear, nonlinear_class(Linear)):
         return f"it is a {type(layer).__name__}"
     if owners[id(layer.weight)] > 1:
@@ -119,6 +141,31 @@ def _try_quantizing(layer: torch.nn.Linear, form: Format, owners: collections.Co
     return ""
 
 
+def _fuse_modules(modules: dict[str, Module], report: ConversionReport) -> None:
+    steps: dict[Module, list[str]] = collections.defaultdict(list)
+    for name, module in modules.items():
+        epilogues, obstacle = fuse(module)
+        if obstacle:
+            report.unsearched[name] = obstacle
+        for layer, epilogue in epilogues:
+            steps[layer] += epilogue
+    report.fused = {name: ", ".join(dict.fromkeys(steps[layer])) for name, layer in modules.items() if steps[layer]}
+
+
+def _other_matrices(modules: dict[str, Module], excluded: set[Module]) -> dict[str, str]:
+    """The parameters of two or more dimensions that belong to no linear layer."""
+    layers = [module for module in modules.values() if _is_linear(module) or isinstance(module, FusedLayer)]
+    in_layers = {id(x) for layer in layers for x in layer.parameters(recurse=parametrize.is_parametrized(layer))}
+    left = {}
+    for name, module in modules.items():
+        reasons = [why for cls, why in _OTHER_USES.items() if isinstance(module, cls)]
+        reasons += [_EXCLUDED if module in excluded else f"{type(module).__name__} uses it without a linear layer"]
+        for key, parameter in module.named_parameters(name, recurse=False):
+            if id(parameter) not in in_layers and (torch.nn.parameter.is_lazy(parameter) or parameter.dim() > 1):
+                left[key] = reasons[0]
+    return left
+
+
 def _fused_class_of(layer: torch.nn.Linear) -> type[Any]:
     fused = _fused_class(parametrize.type_before_parametrizations(layer))
     if not parametrize.is_parametrized(layer):
@@ -129,14 +176,15 @@ def _fused_class_of(layer: torch.nn.Linear) -> type[Any]:
 
 @functools.lru_cache(maxsize=256)
 def _fused_class(original: type[torch.nn.Linear]) -> type[Any]:
-    """A subclass keeps its methods, and inherits the fused `forward`."""
+    """A subclass keeps its other methods."""
     if original is torch.nn.Linear:
         return Linear
 
     def reduce(layer: Linear, protocol: int) -> tuple[Any, ...]:  # pickle cannot find the new class by name
         return _blank_layer, (original,), layer.__getstate__()
 
-    return type(original.__name__, (original, Linear), {"__reduce_ex__": reduce})
+    members = {"__reduce_ex__": reduce, "forward": forward_taking(original.forward.__code__.co_varnames[1])}
+    return type(original.__name__, (original, Conv1D if _is_conv1d(original) else Linear), members)
 
 
 def _blank_layer(original: type[torch.nn.Linear]) -> Linear:

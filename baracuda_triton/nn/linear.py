@@ -1,18 +1,20 @@
 """What every layer shares, the fused linear layer, and the gated MLP made of two."""
 
 import functools
+from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..errors import InvalidProblemError, NotSupportedError
-from ..functional import linear
-from ..functional.arguments import Options, checked_activation
-from ..functional.gradients import activate
+from ..functional import gemm, linear
+from ..functional.activations import activate
+from ..functional.arguments import checked_activation
 from ..problem.description import check_gating
 
-LAYER_OPTIONS = ("activation", "gated", "batch_invariant")
+LAYER_OPTIONS = ("activation", "gated", "precision", "batch_invariant")
 torch.fx.wrap("apply_layer")  # a converted model can still be traced symbolically
 
 
@@ -24,6 +26,7 @@ class FusedLayer(torch.nn.Module):
     out_features: int  # rows of the weight: a gated layer returns half as many columns
     activation: str | None = None
     gated: bool = False
+    precision: str | None = None
     batch_invariant: bool = False
 
     def _set_options(self, activation: str | None, gated: bool, batch_invariant: bool) -> None:
@@ -33,7 +36,7 @@ class FusedLayer(torch.nn.Module):
         self.batch_invariant = batch_invariant
 
     def _options(self) -> dict[str, Any]:
-        return {"activation": self.activation, "gated": self.gated, "batch_invariant": self.batch_invariant}
+        return {name: getattr(self, name) for name in LAYER_OPTIONS}
 
     def extra_repr(self) -> str:
         chosen = "".join(f", {name}={value}" for name, value in self._options().items() if value)
@@ -65,7 +68,11 @@ class Linear(FusedLayer, torch.nn.Linear):
         self._set_options(activation, gated, batch_invariant)
 
     def forward(self, input: Tensor) -> Tensor:
-        return apply_layer(input, self.weight, self.bias, **self._options())
+        return self.fused_product(input, None, self.activation, self.gated)
+
+    def fused_product(self, x: Tensor, c: Tensor | None, activation: str | None, gated: bool) -> Tensor:
+        """The layer with another epilogue."""
+        return apply_layer(x, self.weight, self.bias, activation, gated, self.batch_invariant, self.precision, c)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -106,14 +113,60 @@ def blank_layer(plain: type[Linear]) -> Linear:
 torch.serialization.add_safe_globals([blank_layer])
 
 
-def apply_layer(x: Tensor, weight: Tensor, bias: Tensor | None, **options: Any) -> Tensor:
+class Conv1D(FusedLayer):
+    """What transformers' `Conv1D` becomes: a linear layer whose weight is K x N."""
+
+    weight: Tensor
+    nx: int
+    nf: int
+    in_features = property(lambda self: self.nx)
+    out_features = property(lambda self: self.nf)
+
+    def fused_product(self, x: Tensor, c: Tensor | None, activation: str | None, gated: bool) -> Tensor:
+        return apply_layer(x, self.weight, self.bias, activation, gated, self.batch_invariant, self.precision, c, True)
+
+
+_FORWARDS = {"input": Linear.forward}
+
+
+def forward_taking(name: str) -> Callable[..., Tensor]:
+    """`Linear.forward`, for a class whose callers know its argument by another name."""
+    code = Linear.forward.__code__.replace(co_varnames=("self", name))
+    return _FORWARDS.setdefault(name, FunctionType(code, globals()))
+
+
+def is_our_forward(forward: Any) -> bool:
+    """Whether it is `fused_product` with the layer's own options."""
+    return forward in _FORWARDS.values()
+
+
+def apply_layer(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    gated: bool,
+    batch_invariant: bool,
+    precision: str | None = None,
+    c: Tensor | None = None,
+    k_by_n: bool = False,
+) -> Tensor:
     """`linear`, for all that `torch.nn.Linear` takes."""
     if not (_is_foreign(x) or _is_foreign(weight)):
-        return linear(x, weight, bias, **options)
-    if options["batch_invariant"]:
+        return (gemm if k_by_n else linear)(
+            x,
+            weight,
+            c=c,
+            bias=bias,
+            activation=activation,
+            gated=gated,
+            precision=precision,
+            batch_invariant=batch_invariant,
+        )
+    if batch_invariant:
         raise NotSupportedError("batch_invariant is not supported for sparse or complex tensors, or subclasses")
-    result = torch.nn.functional.linear(x, weight, bias)
-    return activate(result, Options(activation=options["activation"], gated=options["gated"]))
+    result = torch.nn.functional.linear(x, weight.mT if k_by_n else weight, bias)
+    return activate(result if c is None else result + c, activation, gated)
 
 
 def _is_foreign(x: Tensor) -> bool:
@@ -127,7 +180,7 @@ def _is_foreign(x: Tensor) -> bool:
 
 def options_of(name: str, layer: torch.nn.Module) -> dict[str, Any]:
     """The options of a layer that is to be copied, which must compute nothing beyond them."""
-    if isinstance(layer, FusedLayer) and type(layer).forward.__module__.startswith(__package__):
+    if isinstance(layer, FusedLayer) and not isinstance(layer, Conv1D) and is_our_forward(type(layer).forward):
         return layer._options()
     if type(layer).forward is not torch.nn.Linear.forward:
         raise InvalidProblemError(f"{name} is a {type(layer).__name__} with its own forward, which a copy would lose")
@@ -180,6 +233,7 @@ class GatedMLP(torch.nn.Module):
         mlp = cls(
             gate.in_features, gate.out_features, has_bias, "meta", activation=activation, batch_invariant=invariant
         )
+        mlp.gate_up.precision, mlp.down.precision = (options[name].get("precision") for name in ("gate", "down"))
         for name in ("weight", "bias") if has_bias else ("weight",):
             first, second, last = (getattr(layer, name) for layer in layers.values())
             if first.requires_grad != second.requires_grad:

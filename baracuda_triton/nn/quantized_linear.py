@@ -14,7 +14,7 @@ from ..functional.modes import is_autocast
 from ..packing import Packed
 from ..problem import Format
 from ..types import ElementKind
-from .linear import FusedLayer, options_of
+from .linear import FusedLayer, Linear, options_of
 from .quantizer import QuantizedWeight, format_named, quantize, scale_shape
 
 _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
@@ -55,7 +55,7 @@ class QuantizedLinear(FusedLayer):
         cls, layer: torch.nn.Linear, kind: ElementKind | str = "s8", *, group_size: int | None = None
     ) -> Self:
         """A quantised copy of a layer, fused or not."""
-        options = options_of("layer", layer)
+        options = {name: value for name, value in options_of("layer", layer).items() if name != "precision"}
         quantized = cls(
             layer.in_features, layer.out_features, False, "meta", kind=kind, group_size=group_size, **options
         )
@@ -72,12 +72,13 @@ class QuantizedLinear(FusedLayer):
         """A dequantised copy, made at each reading, for models that look at their layers' weights."""
         return self.quantized_weight.dequantize(self._float_type)
 
-    def forward(self, input: Tensor) -> Tensor:
+    forward = Linear.forward
+
+    def fused_product(self, input: Tensor, c: Tensor | None, activation: str | None, gated: bool) -> Tensor:
         if input.layout in _SPARSE:
             input = input.to_dense()
-        apply: Any = functools.partial(
-            linear, weight=self._values(), bias=self.bias, scale_b=self.scale, **self._options()
-        )
+        options: Any = {"c": c, "activation": activation, "gated": gated, "batch_invariant": self.batch_invariant}
+        apply: Any = functools.partial(linear, weight=self._values(), bias=self.bias, scale_b=self.scale, **options)
         # Weight-only products take 16-bit activations, which autocast provides if it is on.
         if input.dtype is not torch.float32 or is_autocast(input):
             return apply(input)

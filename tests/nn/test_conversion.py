@@ -103,10 +103,57 @@ def test_exclusion_takes_wildcards():
 
 
 @pytest.mark.parametrize(
+    ("exclude", "skipped"),
+    [("mlp", ["mlp.up", "mlp.down"]), ("up", ["mlp.up"]), ("down", ["down"]), ("*down", ["mlp.down", "down"])],
+)
+def test_exclusion_takes_a_leaf_or_a_parent(exclude, skipped):
+    mlp = torch.nn.ModuleDict({"up": Linear(4, 4), "down": Linear(4, 4)})
+    assert list(nn.convert(torch.nn.ModuleDict({"mlp": mlp, "down": Linear(4, 4)}), exclude=exclude).skipped) == skipped
+
+
+class Spelled(Linear):
+    def forward(self, hidden):
+        return self.bias + hidden.matmul(self.weight.t())
+
+
+class Switched(Linear):
+    def forward(self, x):
+        return x @ self.weight.T if self.training else x
+
+
+class Unbiased(Linear):
+    def forward(self, x):
+        return torch.nn.functional.linear(x, self.weight)
+
+
+def test_a_subclass_is_converted_if_its_forward_is_a_linear_layers(device):
+    model = Sequential(Spelled(16, 16), Switched(16, 16), Unbiased(16, 16), Unbiased(16, 16, bias=False)).to(device)
+    x = torch.randn(4, 16, device=device)
+    expected = model[0](x), model(x)
+    assert list(nn.convert(model).converted) == ["0", "3"]
+    torch.testing.assert_close((model[0](hidden=x), model(x)), expected)
+
+
+def test_every_other_weight_matrix_is_listed_with_its_reason():
+    parts = [
+        torch.nn.Embedding(4, 4),
+        torch.nn.Conv1d(4, 4, 1),
+        torch.nn.MultiheadAttention(4, 2),
+        torch.nn.LayerNorm(4),
+    ]
+    assert nn.convert(Sequential(*parts)).left == {
+        "0.weight": "it is looked up, not multiplied",
+        "1.weight": "it is a convolution's",
+        "2.in_proj_weight": "MultiheadAttention uses it without a linear layer",
+    }
+
+
+@pytest.mark.parametrize(
     ("options", "error", "message"),
     [
         ({"exclude": ["head"]}, InvalidProblemError, "'head'"),
         ({"quantize": "s3"}, NotSupportedError, "'s3'"),
+        ({"precision": "high"}, InvalidProblemError, "'high'"),
         ({"group_size": 32}, InvalidProblemError, "needs quantize"),
     ],
 )

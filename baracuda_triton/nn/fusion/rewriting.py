@@ -1,0 +1,232 @@
+"""Putting each fusion of a method beside the statements that it stands for:
+
+if layers := guard(self):
+    h = tree.run(layers, (x,))
+else:
+    h = self.up(x)
+    h = self.activation(h)
+"""
+
+import ast
+import copy
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import torch
+
+from .guards import Known, is_layer
+from .products import Input, Tree, products_in
+from .source import parsed
+from .symbolic import Evaluator, Formula, NotFusableError, Scope
+
+SITES = "__fusions__"  # the rewritten method's name for its sites
+_MAX_STATEMENTS = 8
+_LIST_OF_SELF = re.compile(r"(enumerate\()?(self(\.\w+)+(\[[-:\d]*\])?)(?(1)\))")
+Block = list[ast.stmt]
+
+
+class Site(NamedTuple):
+    guard: Callable[..., Any]
+    tree: Tree
+
+
+class Candidate(NamedTuple):
+    window: "Window"
+    tree: Tree
+    length: int  # in statements
+    last: ast.stmt  # what is left of them
+    replaced: ast.expr  # the part of that which the tree computes
+
+    @property
+    def gain(self) -> int:
+        return sum(len(product.epilogue) for product in products_in(self.tree))
+
+
+class Window(Evaluator, Scope):
+    """A few statements of a running method, whose other variables are inputs."""
+
+    def __init__(self, function: FunctionType, roots: Mapping[str, Any]) -> None:
+        Evaluator.__init__(self)
+        Scope.__init__(self, Known(function), {})
+        self.roots = {name: Known(value, f"r{index}") for index, (name, value) in enumerate(roots.items())}
+        self.inputs: list[ast.expr] = []
+        self.results = 0  # of the method's own expressions
+
+    def load(self, name: str, evaluator: Evaluator) -> Any:
+        code = self.function.value.__code__
+        if name in self.variables or name not in (*code.co_varnames, *code.co_cellvars):
+            return super().load(name, evaluator)
+        return self.roots.get(name) or self._input(ast.Name(name, ast.Load()))
+
+    def evaluate(self, node: ast.expr, scope: Scope) -> Any:
+        """Any expression can be an input, as long as it comes before the first product."""
+        if scope is not self:
+            return super().evaluate(node, scope)
+        guards, inputs, started = self.guards.copy(), self.inputs.copy(), bool(self.layers)
+        try:
+            value = super().evaluate(node, scope)
+        except NotFusableError:
+            if started or _names(node) & set(self.variables) or not _is_expression(node):
+                raise
+            self.guards, self.inputs, self.layers, self.results = guards, inputs, [], 0
+            return self._input(node)
+        self.results += isinstance(value, Formula)
+        return value
+
+    def _input(self, node: ast.expr) -> Input:
+        self.inputs.append(node)
+        return Input(len(self.inputs) - 1)
+
+
+class Rewriter:
+    def __init__(self, function: FunctionType) -> None:
+        self.sites: list[Site] = []
+        self.epilogues: list[tuple[torch.nn.Module, list[str]]] = []  # by layer
+        self._function = function
+        self._looped: dict[torch.nn.Module, list[Any]] = {}  # the layers that a loop's first one stands for
+
+    def rewrite(self, block: Block, after: Block, roots: Mapping[str, Any], below: float = math.inf) -> Block:
+        """`after` is all that can run after the block, in order. `roots` are variables with a typical value."""
+        result: Block = []
+        while block:
+            candidates = [x for x in self._candidates(block, after, roots) if 0 < x.gain < below]
+            best = max(candidates, key=lambda x: x.gain, default=None)
+            if best and best.window.results > 1:  # else it is one call, whose callee has its own fusions
+                own, block = block[: best.length], block[best.length :]
+                result.append(self._branch(best, own, block + after, roots))
+            else:
+                first, *block = block
+                result.append(self._descend(first, block + after, roots))
+        return result
+
+    def _descend(self, statement: ast.stmt, after: Block, roots: Mapping[str, Any]) -> ast.stmt:
+        if not isinstance(statement, ast.If | ast.With | ast.For):
+            return statement
+        statement = copy.copy(statement)
+        if isinstance(statement, ast.For):
+            after, roots = [copy.copy(statement), *after], {**roots, **self._loop_variable(statement, roots)}
+        for part in ("body", "orelse"):
+            if hasattr(statement, part):
+                setattr(statement, part, self.rewrite(getattr(statement, part), after, roots))
+        return statement
+
+    def _loop_variable(self, loop: ast.For, roots: Mapping[str, Any]) -> dict[str, Any]:
+        """In a loop over a list of layers."""
+        listed = _LIST_OF_SELF.fullmatch(ast.unparse(loop.iter))
+        target = loop.target.elts[-1] if isinstance(loop.target, ast.Tuple) else loop.target
+        try:
+            members = listed and eval(listed[2], dict(roots))
+        except (AttributeError, LookupError, NameError, TypeError):
+            return {}
+        layers = list(filter(is_layer, members)) if isinstance(members, torch.nn.ModuleList) else []
+        if not layers or not isinstance(target, ast.Name):
+            return {}
+        self._looped[layers[0]] = layers
+        return {target.id: layers[0]}
+
+    def _candidates(self, block: Block, after: Block, roots: Mapping[str, Any]) -> Iterator[Candidate]:
+        """Those that start with the block's first statement, from the shortest."""
+        for length, last in enumerate(block[:_MAX_STATEMENTS], 1):
+            before, later = block[: length - 1], block[length:] + after
+            for expression in reversed(_first_evaluated(last)):
+                if window := self._executed(before, roots):
+                    yield from self._candidate(window, length, last, expression, later)
+            window = self._executed([*before, last], roots)
+            if not window or not window.layers:
+                return
+            live = [name for name in window.variables if _is_read(name, later)]
+            if len(live) == 1 and not isinstance(last, ast.Assign):
+                kept = parsed(f"{live[0]} = {live[0]}", last)
+                yield from self._candidate(window, length, kept, kept.value, later)
+
+    def _executed(self, statements: Block, roots: Mapping[str, Any]) -> Window | None:
+        window = Window(self._function, roots)
+        try:
+            return window if window.execute(statements, window) is None else None
+        except NotFusableError:
+            return None
+
+    def _candidate(self, window: Window, length: int, last: Any, part: ast.expr, later: Block) -> Iterator[Candidate]:
+        """None if the tree would skip or repeat a product, or if anything else needs a variable that it hides."""
+        try:
+            value = window.evaluate(part, window)
+            tree = value.tree() if isinstance(value, Formula) else Input(0)
+        except NotFusableError:
+            return
+        code, rest = self._function.__code__, [_replaced(last, part, ast.Constant(None)), *later]
+        private = set(code.co_varnames) - set(code.co_cellvars)
+        whole = sorted(product.layer for product in products_in(tree)) == list(range(len(window.layers)))
+        if whole and all(name in private and not _is_read(name, rest) for name in window.variables):
+            yield Candidate(window, tree, length, last, part)
+
+    def _branch(self, found: Candidate, statements: Block, after: Block, roots: Mapping[str, Any]) -> ast.stmt:
+        window, index = found.window, len(self.sites)
+        self.sites.append(
+            Site(window.guards.compile([x.path for x in window.roots.values()], window.layers), found.tree)
+        )
+        for product in products_in(found.tree):
+            layer = window.layers[product.layer].value
+            self.epilogues += [(each, product.epilogue) for each in self._looped.get(layer, [layer])]
+        site, layers = f"{SITES}[{index}]", f"__layers{index}__"
+        call = parsed(f"{site}.tree.run({layers}, ())", found.replaced).value
+        call.args[1].elts = window.inputs
+        branch = parsed(f"if {layers} := {site}.guard({', '.join(roots)}): pass", statements[0])
+        branch.body = self.rewrite([_replaced(found.last, found.replaced, call)], after, roots)
+        branch.orelse = self.rewrite(statements, after, roots, below=found.gain)
+        return ast.fix_missing_locations(branch)
+
+
+def _first_evaluated(statement: ast.stmt) -> list[ast.expr]:
+    """The statement's value, and its parts that only loads come before, from the outermost."""
+    node: Any = statement.value if isinstance(statement, ast.Assign | ast.Return) else None
+    found = []
+    while node and _is_expression(node):
+        found.append(node)
+        match node:
+            case ast.Call(callee, arguments, keywords):
+                parts = [callee, *arguments, *(keyword.value for keyword in keywords)]
+            case ast.BinOp() | ast.Tuple() | ast.Attribute() | ast.Subscript() | ast.UnaryOp():
+                parts = [part for part in ast.iter_child_nodes(node) if isinstance(part, ast.expr)]
+            case _:
+                parts = []
+        node = next((part for part in parts if not _is_load(part)), None)
+    return found
+
+
+def _is_load(node: ast.expr) -> bool:
+    if isinstance(node, ast.Subscript):
+        return _is_load(node.value) and isinstance(node.slice, ast.Constant)
+    return _is_load(node.value) if isinstance(node, ast.Attribute) else isinstance(node, ast.Name | ast.Constant)
+
+
+def _is_expression(node: ast.expr) -> bool:
+    """Whether it can be moved into a tuple, and binds no name."""
+    binds = any(isinstance(x, ast.NamedExpr | ast.Yield | ast.YieldFrom) for x in ast.walk(node))
+    return not binds and not isinstance(node, ast.Starred | ast.Slice)
+
+
+def _names(node: ast.AST) -> set[str]:
+    return {x.id for x in ast.walk(node) if isinstance(x, ast.Name)}
+
+
+def _is_read(name: str, statements: Sequence[ast.stmt]) -> bool:
+    """Whether they might use the variable's present value."""
+    may_be_skipped = False
+    for statement in statements:
+        nodes = list(ast.walk(statement))
+        stores = {x for x in nodes if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)}
+        stores -= {x.target for x in nodes if isinstance(x, ast.AugAssign)}
+        if any(isinstance(x, ast.Name) and x not in stores and x.id in (name, "locals", "vars", "eval") for x in nodes):
+            return True
+        may_be_skipped |= any(isinstance(x, ast.Break | ast.Continue) for x in nodes)
+        overwrites = isinstance(statement, ast.Assign) and name in map(ast.unparse, statement.targets)
+        if not may_be_skipped and (overwrites or isinstance(statement, ast.Return)):
+            return False
+    return False
+
+
+def _replaced(statement: ast.stmt, old: ast.expr, new: ast.expr) -> ast.stmt:
+    return copy.deepcopy(statement, {id(old): new})
