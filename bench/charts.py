@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from .records import Row, read_rows
 from .report import C_LIBRARY, geometric_mean, title
 
-_PEERS = {"tuned": "the tuned choice", "kinds": "each row's peer"}
+_PEERS = {"tuned": "the tuned choice", "kinds": "each row's peer", "models": "the stock model"}
 
 
 def draw_chart(path: Path) -> Path | None:

@@ -16,11 +16,12 @@ from .cases import Case, Settings
 from .records import Row, append_row, read_rows, start_file
 from .report import summary
 from .runner import PATIENCE_S, run_cases
-from .suites import latency, layers, random_problems, scoreboard, tables, tuned
+from .suites import latency, layers, models, random_problems, scoreboard, tables, tuned
 
 _SUITES: dict[str, Callable[[argparse.Namespace, str], list[Case]]] = {
     "scoreboard": lambda options, gpu: scoreboard.cases(gpu),
     "layers": lambda options, gpu: layers.cases(options.shapes),
+    "models": lambda options, gpu: models.cases(),
     "torch": lambda options, gpu: tables.torch_cases(),
     "kinds": lambda options, gpu: tables.kinds_cases(),
     "growth": lambda options, gpu: tables.growth_cases(),

@@ -9,6 +9,7 @@ from .records import Row
 
 _WORST = 10
 _BY_FAMILY = ("scoreboard", "layers", "random", "tuned")
+_WITH_MEMORY = ("torch", "models")
 C_LIBRARY = "C library (recorded)"
 
 
@@ -33,6 +34,8 @@ def summary(rows: Sequence[Row]) -> str:
 
 
 def title(row: Row) -> str:
+    if row.suite == "models":
+        return f"{row.name} {row.count} x {row.m}"
     count = f"{row.count} x " if row.count != 1 else ""
     clock = " eager" if row.clock == "eager" else ""
     return f"{row.name}{clock} {count}{row.m},{row.n},{row.k}"
@@ -54,8 +57,8 @@ def _row_table(rows: Sequence[Row]) -> str:
             "speed-up": row.speedup,
             "target": row.target,
             C_LIBRARY: row.c_library_speedup,
-            "MiB": row.ours_peak_mib if row.suite == "torch" else None,
-            "peer MiB": row.peer_peak_mib if row.suite == "torch" else None,
+            "MiB": row.ours_peak_mib if row.suite in _WITH_MEMORY else None,
+            "peer MiB": row.peer_peak_mib if row.suite in _WITH_MEMORY else None,
         }
         for row in rows
     )
