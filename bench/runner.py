@@ -21,7 +21,7 @@ from .records import Row
 PATIENCE_S = 180
 
 _Step = Callable[[Case, Settings], list[Row]]
-_SLOW_TO_WARM = ("kernels", "blocks", "backend")  # these families start first, so that no worker is left with one at the end
+_SLOW_TO_WARM = ("kernels", "blocks", "backend")  # first, so that no worker is left with one at the end
 
 
 def run_cases(cases: Sequence[Case], settings: Settings, workers: int, patience_s: float = PATIENCE_S) -> Iterator[Row]:

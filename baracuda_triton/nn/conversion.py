@@ -55,12 +55,12 @@ def convert(
     options = {"precision": checked_precision(precision), "batch_invariant": bool(batch_invariant)}
     modules = dict(model.named_modules())
     excluded = _excluded(model, [exclude] if isinstance(exclude, str) else list(exclude))
-    owners = collections.Counter(id(tensor) for module in modules.values() for tensor in module._parameters.values())
+    unquantized = _kept_from_quantizing(model)
     report = ConversionReport()
     for name, module in modules.items():
         if _is_linear(module):
             obstacle = _EXCLUDED if module in excluded else _why_not_convert(module)
-            outcome, remark = ("skipped", obstacle) if obstacle else _convert_layer(module, form, owners)
+            outcome, remark = ("skipped", obstacle) if obstacle else _convert_layer(module, form, unquantized)
             getattr(report, outcome)[name] = remark
         if isinstance(module, FusedLayer) and module not in excluded:
             vars(module).update((option, value) for option, value in options.items() if value)
@@ -111,9 +111,25 @@ def _why_not_convert(layer: Any) -> str:
     return ""
 
 
-def _convert_layer(layer: Any, form: Format | None, owners: collections.Counter[int]) -> tuple[str, str]:
+def _kept_from_quantizing(model: Module) -> dict[int, str]:
+    """The weights that other parts of the model need as they are, by their ids."""
+    owners = collections.Counter(id(x) for module in model.modules() for x in module._parameters.values())
+    kept = {key: "its weight is tied to another" for key, count in owners.items() if count > 1}
+    for module in model.modules():
+        adapters = [getattr(module, name, None) for name in getattr(type(module), "adapter_layer_names", ())]
+        weights = [x for adapter in adapters if isinstance(adapter, Module) for x in adapter.parameters()]
+        weights += [x for x in module.parameters() if x.requires_grad] if _is_peft_model(module) else []
+        kept |= dict.fromkeys(map(id, weights), "peft trains it")
+    return kept
+
+
+def _is_peft_model(module: Module) -> bool:
+    return "peft_config" in vars(module) or "_peft_config" in vars(module)
+
+
+def _convert_layer(layer: Any, form: Format | None, unquantized: dict[int, str]) -> tuple[str, str]:
     """The field of the report that it goes in, and its remark there."""
-    obstacle = _try_quantizing(layer, form, owners) if form else ""
+    obstacle = _try_quantizing(layer, form, unquantized) if form else ""
     if form and not obstacle:
         return "quantized", str(form)
     if isinstance(layer, FusedLayer):
@@ -122,7 +138,7 @@ def _convert_layer(layer: Any, form: Format | None, owners: collections.Counter[
     return "converted", obstacle and f"not quantised: {obstacle}"
 
 
-def _try_quantizing(layer: torch.nn.Linear, form: Format, owners: collections.Counter[int]) -> str:
+def _try_quantizing(layer: torch.nn.Linear, form: Format, unquantized: dict[int, str]) -> str:
     """Quantise the layer, or leave it as it is and say why."""
     if parametrize.is_parametrized(layer) or "weight" not in layer._parameters:
         return "it is parametrised"
@@ -130,8 +146,8 @@ def _try_quantizing(layer: torch.nn.Linear, form: Format, owners: collections.Co
         return "it has accelerate's hook"
     if type(layer) not in (torch.nn.Linear, Linear, nonlinear_class(Linear)):
         return f"it is a {type(layer).__name__}"
-    if owners[id(layer.weight)] > 1:
-        return "its weight is tied to another"
+    if id(layer.weight) in unquantized:
+        return unquantized[id(layer.weight)]
     if layer.weight.dtype == torch.float64:
         return "it holds torch.float64"
     try:

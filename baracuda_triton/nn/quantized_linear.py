@@ -14,6 +14,8 @@ from ..functional.modes import is_autocast
 from ..packing import Packed
 from ..problem import Format
 from ..types import ElementKind
+from .compressed import extend_transformers, take_compressed
+from .dequantized import DequantizedWeight, refuse_write
 from .linear import FusedLayer, Linear, options_of
 from .quantizer import QuantizedWeight, format_named, quantize, scale_shape
 
@@ -69,8 +71,21 @@ class QuantizedLinear(FusedLayer):
 
     @property
     def weight(self) -> Tensor:
-        """A dequantised copy, made at each reading, for models that look at their layers' weights."""
-        return self.quantized_weight.dequantize(self._float_type)
+        """For models that look at their layers' weights."""
+        dequantize = functools.partial(self.quantized_weight.dequantize, self._float_type)
+        if torch.compiler.is_compiling():  # it drops what is not used
+            return dequantize()
+        like = torch.empty(self.out_features, self.in_features, dtype=self._float_type, device="meta")
+        return DequantizedWeight(dequantize, like, self.codes.device)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            refuse_write()
+        super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        extend_transformers()
 
     forward = Linear.forward
 
@@ -99,6 +114,7 @@ class QuantizedLinear(FusedLayer):
         self.format, self._float_type = form, dtype
         self.register_buffer("codes", codes)
         self.register_buffer("scale", scale)
+        extend_transformers()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """`.to(dtype)` would round the scales and widen fp8 codes, so those two only follow the device."""
@@ -114,6 +130,9 @@ class QuantizedLinear(FusedLayer):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Loading casts silently, which would turn codes of another kind into nonsense."""
         errors = rest[-1]
+        take_compressed(state_dict, prefix, self.format, self.in_features)
+        if prefix + "weight" in state_dict:  # without `strict`, it would be dropped in silence
+            errors.append(f"{prefix}weight cannot be loaded into a layer that holds {self.format}: load, then quantise")
         codes = state_dict.get(prefix + "codes", self.codes)
         if codes.dtype != self.codes.dtype:
             errors.append(f"{prefix}codes is {codes.dtype}, but this layer holds {self.format} as {self.codes.dtype}")
