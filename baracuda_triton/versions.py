@@ -14,6 +14,7 @@ _OF_TORCH = """
     _C._autograd._get_current_graph_task_keep_graph _C._functorch.get_interpreter_stack _C._has_storage
     _C._get_fp32_precision_getter _C._is_any_autocast_enabled _C._is_torch_function_mode_enabled _C._is_tracing
     _C._len_torch_dispatch_stack _C._ExcludeDispatchKeyGuard autograd.forward_ad._current_level
+    _C._autograd._top_saved_tensors_default_hooks nn.modules.module._has_any_global_hook
 """
 _OF_CUDA = "_C._cuda_getCurrentRawStream _C._cuda_getDevice _C._dynamo.guards._empty_strided_cuda"
 

@@ -18,7 +18,7 @@ ACTIVATIONS: dict[str | None, tuple[Callable[..., Any], Callable[..., Any]]] = {
     "gelu_tanh": (functools.partial(functional.gelu, **_TANH), functools.partial(_aten.gelu_backward, **_TANH)),
     "silu": (functional.silu, _aten.silu_backward),
 }
-# What a formula may be made of. With no comparison or clamp, one that agrees on the probe agrees between its points.
+# What a formula may be made of. All are continuous, so one that agrees on the probe has no step between its points.
 FORMULA_OPERATORS = "add sub rsub mul div neg pow square reciprocal sqrt exp erf tanh sigmoid relu gelu silu".split()  # noqa: SIM905
 _TOLERANCE = 2.0**-26  # of |x|: below f32's rounding, and wide enough for constants written to eight digits
 
@@ -44,8 +44,8 @@ def probe() -> Tensor:
     return torch.cat([sizes, -sizes])
 
 
-def activations_giving(values: Tensor) -> list[str | None]:
+def activations_giving(values: Tensor, dtype: torch.dtype = torch.float32) -> list[str | None]:
     """The activation that turns `probe()` into these values, or None for the identity; an empty list if none does."""
-    x = probe()
+    x, tolerance = probe(), _TOLERANCE**2 * 4 if dtype is torch.float64 else _TOLERANCE
     errors = {name: (forward(x) - values).abs() for name, (forward, _) in ACTIVATIONS.items()}
-    return [name for name, error in errors.items() if (error <= _TOLERANCE * x.abs()).all()]
+    return [name for name, error in errors.items() if (error <= tolerance * x.abs()).all()]

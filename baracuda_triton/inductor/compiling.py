@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -60,8 +61,12 @@ def backend(
 
     inductor = torch._TorchCompileInductorWrapper(mode, options, None)
     inductor.config[_PASS] = ProductPass(inductor.config.get(_PASS, getattr(config, _PASS)), tuple(_reports))
-    backend.reset = inductor.reset if inductor.config.get("triton.cudagraphs") else backend.reset  # type: ignore
     return inductor(graph, inputs)
 
 
-backend.reset = lambda: None  # type: ignore[attr-defined]  # `torch.compiler.reset` frees CUDA graphs through it
+def _free_cuda_graphs() -> None:
+    if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
+        trees.reset_cudagraph_trees()
+
+
+backend.reset = _free_cuda_graphs  # type: ignore[attr-defined]  # `torch.compiler.reset` calls it

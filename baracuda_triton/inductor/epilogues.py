@@ -87,7 +87,9 @@ def _formulas(start: Step) -> list[Activation]:
                 reshape = node if node.target in RESHAPES else steps[node.all_input_nodes[0]].reshape
                 values[node], steps[node] = result, Step(node, reshape)
                 waiting.update(node.users)
-        names = {node: activations_giving(result) for node, result in values.items() if value(node).dtype == dtype}
+        names = {
+            node: activations_giving(result, dtype) for node, result in values.items() if value(node).dtype == dtype
+        }
     same = {node for node in names if names[node] == [None]}
     found = []
     for node in reversed(names):

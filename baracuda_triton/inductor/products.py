@@ -110,6 +110,8 @@ def _why_not_move(node: Node) -> str:
         return f"it multiplies {value(node).dtype}"
     if any(isinstance(x, Node) for x in node.kwargs.values()):
         return "its alpha or beta is not a constant"
+    if node.kwargs.get("alpha") == 0:
+        return "with alpha = 0, torch does not read the operands"
     try:
         device_for(value(node).device)
     except BaracudaError as error:
@@ -121,12 +123,14 @@ def _fuse(node: Node) -> tuple[str, ...]:
     """Replace our operator, and what follows it, by one with an epilogue. Returns the epilogue's new steps."""
     product, step, fused = Product.of(node), Step(node, None), []
     while found := find_sum(node, step):
-        name = "bias" if found.is_bias else "c"
-        if getattr(product.operands, name):
+        operands = product.operands
+        if operands.bias if found.is_bias else operands.c:
             break
-        addend = found.addend if found.is_bias else _as_result(found.addend, node, product)
-        product = product._replace(operands=product.operands._replace(**{name: addend}))
-        product, step = product if found.is_bias else product._replace(beta=1.0), found.step
+        if found.is_bias:
+            product = product._replace(operands=operands._replace(bias=found.addend))
+        else:
+            product = product._replace(operands=operands._replace(c=_as_result(found.addend, node, product)), beta=1.0)
+        step = found.step
         fused.append("bias" if found.is_bias else "residual")
 
     if activation := find_activation(node, step):
@@ -155,19 +159,20 @@ def _as_result(addend: Node, node: Node, product: Product) -> Node:
     """In the shape of the product's result."""
     if are_equal(value(addend).shape, value(node).shape):
         return addend
-    columns = value(node).shape[1]
-    if not isinstance(columns, int):
-        columns = emit(node, aten.sym_size.int, product.operands.b, 0 if product.options.transposed else 1)
+    columns = _size(node, product.operands.b, 0 if product.options.transposed else 1)
     return emit(node, aten.reshape.default, addend, [-1, columns])
 
 
 def _put(result: Node, step: Step, halved: bool = False) -> None:
     """In place of the step's end, and in its shape."""
     if step.reshape:
-        *leading, last = cast(list[Any], step.reshape.args[1])
-        last = value(result).shape[-1] if halved else last
-        last = (
-            last if isinstance(last, int | Node) else emit(step.end, aten.sym_size.int, result, value(result).dim() - 1)
-        )
-        result = emit(step.end, aten.reshape.default, result, [*leading, last])
+        shape = list(cast(list[Any], step.reshape.args[1]))
+        if halved:
+            shape[-1] = _size(step.end, result, value(result).dim() - 1)
+        result = emit(step.end, aten.reshape.default, result, shape)
     replace(step.end, result)
+
+
+def _size(before: Node, node: Node, dim: int) -> int | Node:
+    size = value(node).shape[dim]
+    return size if isinstance(size, int) else emit(before, aten.sym_size.int, node, dim)

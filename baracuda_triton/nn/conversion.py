@@ -26,6 +26,7 @@ from .quantizer import format_named
 from .report import ConversionReport
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_STOCK_MODULES = ("torch.nn.modules.linear", "transformers.pytorch_utils")
 _EXCLUDED = "it is excluded"
 _OTHER_USES = {
     torch.nn.Embedding: "it is looked up, not multiplied",
@@ -65,6 +66,7 @@ def convert(
         if isinstance(module, FusedLayer) and module not in excluded:
             vars(module).update((option, value) for option, value in options.items() if value)
     _fuse_modules({name: module for name, module in modules.items() if module not in excluded}, report)
+    _note_bypasses(modules, report)
     report.left = _other_matrices(modules, excluded)
     return report
 
@@ -91,7 +93,7 @@ def _excluded(model: Module, patterns: list[str]) -> set[Module]:
 
 def _why_not_convert(layer: Any) -> str:
     forward = type(layer).forward
-    is_stock = forward is torch.nn.Linear.forward or getattr(forward, "__module__", "") == "transformers.pytorch_utils"
+    is_stock = getattr(forward, "__globals__", {}).get("__name__") in _STOCK_MODULES  # a patch comes from elsewhere
     if "forward" in vars(layer) and not bound_forward(layer):
         return f"this {type(layer).__name__} object has its own forward"
     if not (is_stock or is_our_forward(forward) or (isinstance(layer, torch.nn.Linear) and is_affine(layer))):
@@ -166,6 +168,14 @@ def _fuse_modules(modules: dict[str, Module], report: ConversionReport) -> None:
         for layer, epilogue in epilogues:
             steps[layer] += epilogue
     report.fused = {name: ", ".join(dict.fromkeys(steps[layer])) for name, layer in modules.items() if steps[layer]}
+
+
+def _note_bypasses(modules: dict[str, Module], report: ConversionReport) -> None:
+    for name in report.converted:
+        parent = modules.get(name.rpartition(".")[0])
+        if isinstance(parent, torch.nn.TransformerEncoderLayer) and parent.self_attn.batch_first:
+            remark = "in inference, its parent's fast path multiplies without it"
+            report.converted[name] = "; ".join(filter(None, [report.converted[name], remark]))
 
 
 def _other_matrices(modules: dict[str, Module], excluded: set[Module]) -> dict[str, str]:

@@ -44,7 +44,11 @@ class Model(nn.Module):
         self.mlp = nn.Sequential(nn.Linear({WIDTH}, {WIDTH}), nn.SiLU(), nn.Linear({WIDTH}, {WIDTH}), nn.Dropout(0.0))
         self.act, self.drop, self.norm = nn.GELU(), nn.Dropout(0.5), nn.LayerNorm({WIDTH})
         self.partial, self.anonymous = functools.partial(F.gelu, approximate="tanh"), lambda x: x.sigmoid() * x
-        self.flag, self.seen = True, []
+        self.flag, self.last = True, torch.zeros(1)
+
+    def note(self, x):
+        self.flag, self.last = not self.flag, x * 2
+        return x + 1
 
     def forward(self, x, r):
 """

@@ -107,6 +107,8 @@ PRODUCTS = {
     "a scaled bias": lambda a, b, c: torch.addmm(c[0, 0], a[0], b[0], beta=2) + c[1],
     "a column": lambda a, b, c: torch.addmm(c[0, :, :1], a[0], b[0]) + c[1, 0],
     "an unread c": lambda a, b, c: torch.addmm(c[0].detach() * torch.nan, a[0], b[0], beta=0),
+    "unread operands": lambda a, b, c: torch.addmm(c[0], a[0].detach() * torch.inf, b[0].detach(), alpha=0),
+    "one value": lambda a, b, c: torch.baddbmm(c[:1, :1, :1], a[:1, :1], b[:1, :, :1]).view(()).relu()[None].cumsum(0),
     "baddbmm": lambda a, b, c: functional.gelu(torch.baddbmm(c, a, b, alpha=0.25)),
     "einsum": lambda a, b, c: torch.einsum("bik,bkj->bji", a, b) + c.mT,
     "a vector along the rows": lambda a, b, c: (a[0] @ b[0]).view(32, 16) + c[0, 0, :16],

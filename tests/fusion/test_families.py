@@ -93,6 +93,15 @@ def test_backend(family, codegen, device):
     assert not any(product.left for product in report.products)
 
 
+@pytest.mark.parametrize("family", ["bert", "gpt2", "torch"])
+def test_a_converted_model_compiles_whole(family, device):
+    stock, x = build(family, device)
+    torch.compiler.reset()
+    report = bt.FusionReport()
+    assert_same(torch.compile(converted_twin(stock)[0], backend=without_codegen(report), fullgraph=True), stock, x)
+    assert any(product.operator == "gemm" and "gelu" in str(product.fused) for product in report.products)
+
+
 @pytest.mark.parametrize("family", ["gpt2", "falcon"])
 def test_saving_checkpointing_and_hidden_states(family, device, tmp_path):
     stock, x = build(family, device)
@@ -107,6 +116,10 @@ def test_saving_checkpointing_and_hidden_states(family, device, tmp_path):
     for model in (ours, stock):
         model.train().model.gradient_checkpointing_enable()
     assert_same(ours, stock, x)
+    calls = []
+    ours.model.transformer.h[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
+    ours(x).sum().backward()
+    assert len(calls) == 2  # it really is computed again
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")

@@ -1,5 +1,6 @@
 """Both routes find a fusion however it is written, and change the meaning of no program."""
 
+import copy
 import os
 import random
 
@@ -28,6 +29,8 @@ BODIES = {
     "for layer in self.stack:;     x = F.relu(layer(x)); return x": "relu",
     "h = self.a(x); if self.flag:;     h = self.act(h); return h": "gelu",
     "with torch.enable_grad():;     h = self.act(self.a(x)); return h, x": "gelu",
+    "h = self.a(self.note(x)); h = h + r; return self.last, h": "residual",
+    "if not self.flag:;     x = self.a(self.note(x)); h = self.b(x); return h.relu(), self.last": "relu",
     # Nearly, but not.
     "return F.relu6(self.a(x) * 30)": "",
     "return F.leaky_relu(self.a(x), 1e-3)": "",
@@ -43,6 +46,7 @@ BODIES = {
 # These show in a graph alone, where the gradients are written out and nothing changes in place.
 IN_GRAPHS = {
     "h = self.a(x); return h * torch.sigmoid(h.detach())": "silu",
+    "h = self.a(self.note(x)); return self.last, r + h": "residual",
     "r += self.a(x); return r": "residual",
     "h = self.a(x); y = F.relu(h); return y, h": "relu",
     "h = self.a(x); get = lambda: h; y = F.relu(h); return y, get()": "relu",
@@ -74,9 +78,26 @@ def test_backend(body, tmp_path, device):
     assert epilogues(ours, *inputs) == set((BODIES | IN_GRAPHS)[body].split())
 
 
+def test_an_input_can_change_what_a_guard_reads(tmp_path, device):
+    stock = model_of("h = self.a(self.note(x)); if self.flag:;     h = h.relu(); return h", tmp_path).to(device)
+    ours, report = converted_twin(stock)
+    assert report.fused["a"] == "relu"
+    for _ in range(2):
+        assert_same(ours, stock, *inputs_on(device))
+
+
+def test_f64_keeps_a_formula_whose_constants_are_short(tmp_path, device):
+    body = "h = self.a(x); return 0.5 * h * (1 + torch.tanh(0.79788456 * h * (1 + 0.044715 * h * h)))"
+    stock, inputs = model_of(body, tmp_path).to(device), inputs_on(device)
+    ours, _ = converted_twin(stock)
+    assert epilogues(ours, *inputs) == {"gelu_tanh"}
+    for model in (ours.double(), compiled(stock.double())[0]):
+        assert_same(model, stock, *(x.double() for x in inputs), rtol=1e-12, atol=1e-12)
+
+
 UNARY = ["self.a({})", "self.b({})", "self.c({})"] * 3 + [
     *("self.act({})", "F.relu({})", "scaled_silu({})", "self.drop({})", "self.norm({})", "self.mlp({})"),
-    *("F.relu({} * 1, inplace=True)", "{}.tanh()", "-{}", "{}.mT.contiguous().mT", "{}.clone()"),
+    *("F.relu({} * 1, inplace=True)", "{}.tanh()", "-{}", "{}.mT.contiguous().mT", "{}.clone()", "self.note({})"),
 ]
 
 
@@ -106,8 +127,10 @@ def random_body(draw):
 def test_random_programs(seed, tmp_path, device):
     body = random_body(random.Random(seed))
     stock, inputs = model_of(body, tmp_path).to(device), inputs_on(device)
-    ours, _ = converted_twin(stock)
+    ours, twin = converted_twin(stock)[0], copy.deepcopy(stock)
     assert_same(ours, stock, *inputs)
-    if seed % 3 == 0:
-        assert_same(compiled(ours if seed % 2 else stock, dynamic=seed % 12 < 3)[0], stock, *inputs)
+    if seed % 6 == 0:
+        assert_same(compiled(copy.deepcopy(twin), dynamic=seed % 12 == 0)[0], twin, *inputs)
+    if seed % 6 == 3:
+        assert_same(compiled(ours, dynamic=seed % 12 == 3)[0], stock, *inputs)
     assert_same(ours.train(), stock.train(), *inputs)

@@ -13,7 +13,7 @@ from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
 import baracuda_triton as bt
-from baracuda_triton.nn.fusion.modules import blank_module
+from baracuda_triton.nn.fusion.modules import PickledModule
 
 from .support import WIDTH, assert_same, converted_twin, epilogues, inputs_on, model_of
 
@@ -129,6 +129,50 @@ def test_later_patches(owner, name, stock, device):
         assert_same(ours, stock, *inputs_on(device))
 
 
+def test_a_patch_through_a_modules_own_class_can_call_what_it_replaces(stock, device):
+    ours, inputs = converted_twin(stock)[0], inputs_on(device)
+    old = type(ours.mlp).forward
+    with mock.patch.object(type(ours.mlp), "forward", lambda self, x: old(self, x) * 0):
+        torch.testing.assert_close(ours(*inputs), inputs[1] * 2)
+    assert epilogues(ours, *inputs) == {"gelu", "residual"} and isinstance(stock, type(ours))
+
+
+def test_a_function_mode_sees_the_activation_and_a_default_device_costs_no_fusion(stock, device):
+    class Swap(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), keywords=None):
+            return arguments[0].tanh() if function is nn.functional.gelu else function(*arguments, **keywords or {})
+
+    ours, inputs = converted_twin(stock)[0], inputs_on(device)
+    with Swap():
+        assert_same(ours, stock, *inputs)
+    with device:
+        assert epilogues(ours, *inputs) == {"gelu", "residual"}
+
+
+class Registered(Mlp):
+    def __init_subclass__(cls, *, name):
+        cls.name = name
+
+
+class Cooperative(Mlp):
+    def forward(self, x):
+        return super(self.__class__, self).forward(x) + self.up(x).relu()[..., :WIDTH]
+
+
+def scripted():
+    mlp = Mlp()
+    mlp.act = torch.jit.script(nn.GELU())
+    return mlp
+
+
+@pytest.mark.parametrize("make", [Registered, Cooperative, scripted])
+def test_awkward_classes(make, device):
+    stock, (x, _) = make().to(device).eval(), inputs_on(device)
+    ours, report = converted_twin(stock)
+    assert_same(ours, stock, x)
+    assert epilogues(ours, x) == set() and bool(report.unsearched) == (make is not scripted)
+
+
 def test_a_global_that_changes(tmp_path, device):
     stock, inputs = model_of("return scaled_silu(self.a(x))", tmp_path).to(device), inputs_on(device)
     ours, _ = converted_twin(stock)
@@ -163,7 +207,23 @@ def test_copies_are_fused_and_use_their_own_weights(duplicate, stock, device):
     assert_same(twin, stock, *inputs)
     assert epilogues(twin, *inputs) == {"gelu", "residual"} and type(twin) is type(ours)
     with pytest.raises(bt.NotSupportedError, match="format 2"):
-        blank_module(Block, 2)
+        PickledModule().__setstate__((2, Block, {}))
+
+
+def test_a_pickle_loads_with_weights_only_and_from_inside_a_cycle(stock, device, tmp_path):
+    (ours, _), inputs = converted_twin(stock), inputs_on(device)
+    torch.save(ours, tmp_path / "model.pt")
+    with torch.serialization.safe_globals([Block, Mlp, bt.nn.Linear, nn.GELU, nn.Dropout]):
+        assert_same(torch.load(tmp_path / "model.pt"), stock, *inputs)
+    ours.mlp.up.owners = [ours]
+    assert_same(copy.deepcopy(ours.mlp), stock.mlp, inputs[0])
+
+
+def test_a_variable_that_a_fusion_hides_is_freed_as_before(tmp_path, device):
+    body = "h = x * 2; old = __import__('weakref').ref(h); h = self.a(h); y = h.relu(); return y, old()"
+    ours, report = converted_twin(model_of(body, tmp_path).to(device))
+    with torch.no_grad():
+        assert "a" in report.fused and ours(*inputs_on(device))[1] is None
 
 
 def test_a_model_is_freed_at_once(stock, device):
@@ -178,8 +238,16 @@ def test_a_model_is_freed_at_once(stock, device):
 def test_checkpointing(reentrant, stock, device):
     (ours, _), (x, r) = converted_twin(stock), inputs_on(device)
     for model in (ours, stock):
-        checkpoint(model, x.requires_grad_(), r, use_reentrant=reentrant).square().sum().backward()
+        with model.mlp.act.register_forward_hook(lambda *_: None):  # gone when it is computed again
+            result = checkpoint(model, x.requires_grad_(), r, use_reentrant=reentrant)
+        result.square().sum().backward()
     torch.testing.assert_close(*([p.grad for p in model.parameters()] for model in (ours, stock)), rtol=1e-4, atol=1e-4)
+
+
+def test_nothing_is_fused_inside_a_methods_own_hooks_on_saved_tensors(tmp_path, device):
+    body = "with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):;     return self.a(x).relu()"
+    ours, report = converted_twin(model_of(body, tmp_path).to(device))
+    assert "a" in report.fused and not epilogues(ours, *inputs_on(device))
 
 
 def test_tracers_see_each_module(stock, device):

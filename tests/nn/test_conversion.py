@@ -134,6 +134,11 @@ def test_a_subclass_is_converted_if_its_forward_is_a_linear_layers(device):
     torch.testing.assert_close((model[0](hidden=x), model(x)), expected)
 
 
+def test_a_patch_of_torchs_own_layer_is_kept(monkeypatch):
+    monkeypatch.setattr(Linear, "forward", lambda self, input: input @ self.weight.round().T)
+    assert "its own forward" in nn.convert(Linear(4, 4)).skipped[""]
+
+
 def test_every_other_weight_matrix_is_listed_with_its_reason():
     parts = [
         torch.nn.Embedding(4, 4),

@@ -14,7 +14,9 @@ from torch.nn.modules import module as torch_module
 from ..linear import is_our_forward
 
 SCALARS = (bool, int, float, str, type(None))
-_CALL = torch.nn.Module.__call__  # tracers replace it
+STOCK_SEQUENCE = torch.nn.Sequential.forward
+ORIGINAL_CLASSES: dict[Any, type] = {}  # by rewritten method
+_CALL, _CALL_IMPL = torch.nn.Module.__call__, torch.nn.Module._call_impl  # tracers and profilers replace them
 
 
 class Known(NamedTuple):
@@ -58,7 +60,11 @@ class Guards:
 
     def compile(self, roots: Sequence[str], layers: Sequence[Known]) -> Callable[..., tuple[Any, ...] | None]:
         """A function of the roots that gives the layers, or None if anything is not as it was."""
-        lines = [*self._lines, f"return {', '.join(layer.path for layer in layers)},"]
+        lines = [
+            "if sees_every_module(): return None",
+            *self._lines,
+            f"return {', '.join(layer.path for layer in layers)},",
+        ]
         identities = tuple(id(value) for value in self._constants if type(value) not in SCALARS)
         return _compiled(", ".join(roots), "\n        ".join(lines), identities, *self._constants)
 
@@ -102,10 +108,31 @@ def bound_forward(module: Any) -> str | None:
     return name if own.get(name) == MethodType(type(module).forward, module) else None
 
 
+def method_of(module: Any, name: str) -> Any:
+    """Its class's function, or the one that this stands for if it is rewritten."""
+    function = getattr(type(module), name)
+    return getattr(ORIGINAL_CLASSES[function], name) if function in ORIGINAL_CLASSES else function
+
+
+def is_double(layer: Any) -> bool:
+    return getattr(layer._parameters.get("weight"), "dtype", None) is torch.float64
+
+
 def sees_every_module() -> bool:
-    """Whether a compiler, a tracer or a global hook expects each module to be called."""
-    return torch.compiler.is_compiling() or torch._C._is_tracing() or bool(torch_module._has_any_global_hook())
+    """Whether a compiler, a tracer, a global hook or a mode expects each module and function to be called.
+
+    Checkpointing's hooks count too. It pairs the tensors of two runs by their order, and a guard could differ in them.
+    """
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._is_tracing()
+        or torch_module._has_any_global_hook()
+        or torch.nn.Module._call_impl is not _CALL_IMPL
+        or torch._C._autograd._top_saved_tensors_default_hooks(True)
+        or (torch._C._is_torch_function_mode_enabled() and _has_own_function_mode())
+    )
 
 
-def unfused_class(module: Any) -> Any:
-    return vars(type(module)).get("_unfused_class") or type(module)
+def _has_own_function_mode() -> bool:
+    """Any but that of `torch.set_default_device`."""
+    return any(type(mode).__name__ != "DeviceContext" for mode in torch.overrides._get_current_function_mode_stack())

@@ -9,6 +9,7 @@ else:
 
 import ast
 import copy
+import itertools
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,7 +24,8 @@ from .source import parsed
 from .symbolic import Evaluator, Formula, NotFusableError, Scope
 
 SITES = "__fusions__"  # the rewritten method's name for its sites
-_MAX_STATEMENTS = 8
+_TEMPORARY = "__input"
+_MAX_STATEMENTS = 10
 _LIST_OF_SELF = re.compile(r"(enumerate\()?(self(\.\w+)+(\[[-:\d]*\])?)(?(1)\))")
 Block = list[ast.stmt]
 
@@ -54,22 +56,31 @@ class Window(Evaluator, Scope):
         self.roots = {name: Known(value, f"r{index}") for index, (name, value) in enumerate(roots.items())}
         self.inputs: list[ast.expr] = []
         self.results = 0  # of the method's own expressions
+        self._is_conditional = False
+
+    def is_private(self, name: str) -> bool:
+        """Whether it is a variable that only the method's own statements can read."""
+        code = self.function.value.__code__
+        return name.startswith(_TEMPORARY) or (name in code.co_varnames and name not in code.co_cellvars)
+
+    def execute(self, statements: Sequence[ast.stmt], scope: Scope) -> Any:
+        self._is_conditional |= scope is self and any(isinstance(x, ast.If) for x in statements[:1])
+        return super().execute(statements, scope)
 
     def load(self, name: str, evaluator: Evaluator) -> Any:
-        code = self.function.value.__code__
-        if name in self.variables or name not in (*code.co_varnames, *code.co_cellvars):
+        if name in self.variables or not (self.is_private(name) or name in self.function.value.__code__.co_cellvars):
             return super().load(name, evaluator)
         return self.roots.get(name) or self._input(ast.Name(name, ast.Load()))
 
     def evaluate(self, node: ast.expr, scope: Scope) -> Any:
-        """Any expression can be an input, as long as it comes before the first product."""
+        """Any expression can be an input, as long as it is sure to run, and before the first product."""
         if scope is not self:
             return super().evaluate(node, scope)
         guards, inputs, started = self.guards.copy(), self.inputs.copy(), bool(self.layers)
         try:
             value = super().evaluate(node, scope)
         except NotFusableError:
-            if started or _names(node) & set(self.variables) or not _is_expression(node):
+            if started or self._is_conditional or _names(node) & set(self.variables) or not _is_expression(node):
                 raise
             self.guards, self.inputs, self.layers, self.results = guards, inputs, [], 0
             return self._input(node)
@@ -86,6 +97,7 @@ class Rewriter:
         self.sites: list[Site] = []
         self.epilogues: list[tuple[torch.nn.Module, list[str]]] = []  # by layer
         self._function = function
+        self._temporaries = (f"{_TEMPORARY}{index}__" for index in itertools.count())
         self._looped: dict[torch.nn.Module, list[Any]] = {}  # the layers that a loop's first one stands for
 
     def rewrite(self, block: Block, after: Block, roots: Mapping[str, Any], below: float = math.inf) -> Block:
@@ -94,13 +106,24 @@ class Rewriter:
         while block:
             candidates = [x for x in self._candidates(block, after, roots) if 0 < x.gain < below]
             best = max(candidates, key=lambda x: x.gain, default=None)
-            if best and best.window.results > 1:  # else it is one call, whose callee has its own fusions
-                own, block = block[: best.length], block[best.length :]
-                result.append(self._branch(best, own, block + after, roots))
-            else:
+            if not best or best.window.results == 1:  # that is one call, whose callee has its own fusions
                 first, *block = block
                 result.append(self._descend(first, block + after, roots))
+            elif expressions := [x for x in best.window.inputs if not isinstance(x, ast.Name)]:
+                block = self._hoisted(block[0], expressions) + block[1:]
+            else:
+                own, block = block[: best.length], block[best.length :]
+                result.append(self._branch(best, own, block + after, roots))
         return result
+
+    def _hoisted(self, statement: ast.stmt, expressions: list[ast.expr]) -> Block:
+        """The expressions get statements of their own, since they may change what a guard reads."""
+        before, freeing, names = [], [], {}
+        for expression, name in zip(expressions, self._temporaries, strict=False):
+            before.append(parsed(f"{name} = 0", expression))
+            before[-1].value, names[id(expression)] = expression, parsed(name, expression).value
+            freeing.append(parsed(f"{name} = None", statement))
+        return [*before, copy.deepcopy(statement, names), *freeing]
 
     def _descend(self, statement: ast.stmt, after: Block, roots: Mapping[str, Any]) -> ast.stmt:
         if not isinstance(statement, ast.If | ast.With | ast.For):
@@ -156,14 +179,15 @@ class Rewriter:
             tree = value.tree() if isinstance(value, Formula) else Input(0)
         except NotFusableError:
             return
-        code, rest = self._function.__code__, [_replaced(last, part, ast.Constant(None)), *later]
-        private = set(code.co_varnames) - set(code.co_cellvars)
+        rest = [_replaced(last, part, ast.Constant(None)), *later]
         whole = sorted(product.layer for product in products_in(tree)) == list(range(len(window.layers)))
-        if whole and all(name in private and not _is_read(name, rest) for name in window.variables):
+        if whole and all(window.is_private(name) and not _is_read(name, rest) for name in window.variables):
             yield Candidate(window, tree, length, last, part)
 
     def _branch(self, found: Candidate, statements: Block, after: Block, roots: Mapping[str, Any]) -> ast.stmt:
         window, index = found.window, len(self.sites)
+        for known in window.layers if window.has_constants else ():
+            window.guards.require(f"not is_double({known.path})")
         self.sites.append(
             Site(window.guards.compile([x.path for x in window.roots.values()], window.layers), found.tree)
         )
@@ -175,30 +199,32 @@ class Rewriter:
         call.args[1].elts = window.inputs
         branch = parsed(f"if {layers} := {site}.guard({', '.join(roots)}): pass", statements[0])
         branch.body = self.rewrite([_replaced(found.last, found.replaced, call)], after, roots)
+        assigned = {ast.unparse(x) for x in ast.walk(found.last) if isinstance(getattr(x, "ctx", None), ast.Store)}
+        branch.body += [parsed(f"{name} = None", found.last) for name in window.variables if name not in assigned]
         branch.orelse = self.rewrite(statements, after, roots, below=found.gain)
         return ast.fix_missing_locations(branch)
 
 
 def _first_evaluated(statement: ast.stmt) -> list[ast.expr]:
-    """The statement's value, and its parts that only loads come before, from the outermost."""
+    """The statement's value, and its parts that only names and callees come before, from the outermost."""
     node: Any = statement.value if isinstance(statement, ast.Assign | ast.Return) else None
     found = []
     while node and _is_expression(node):
         found.append(node)
         match node:
             case ast.Call(callee, arguments, keywords):
-                parts = [callee, *arguments, *(keyword.value for keyword in keywords)]
+                parts = [callee] * (not _is_load(callee)) + arguments + [keyword.value for keyword in keywords]
             case ast.BinOp() | ast.Tuple() | ast.Attribute() | ast.Subscript() | ast.UnaryOp():
                 parts = [part for part in ast.iter_child_nodes(node) if isinstance(part, ast.expr)]
             case _:
                 parts = []
-        node = next((part for part in parts if not _is_load(part)), None)
+        node = next((part for part in parts if not isinstance(part, ast.Name | ast.Constant)), None)
     return found
 
 
 def _is_load(node: ast.expr) -> bool:
     if isinstance(node, ast.Subscript):
-        return _is_load(node.value) and isinstance(node.slice, ast.Constant)
+        return _is_load(node.value) and _is_load(node.slice)
     return _is_load(node.value) if isinstance(node, ast.Attribute) else isinstance(node, ast.Name | ast.Constant)
 
 

@@ -75,7 +75,9 @@ def _rewrapped(function: Any, old: FunctionType, new: FunctionType) -> FunctionT
     if function is old:
         return new
     wrapped = _rewrapped(function.__wrapped__, old, new)
-    return _with_cells(function, function.__code__, dict.fromkeys(_names_of_wrapped(function), wrapped))
+    wrapper = _with_cells(function, function.__code__, dict.fromkeys(_names_of_wrapped(function), wrapped))
+    vars(wrapper)["__wrapped__"] = wrapped
+    return wrapper
 
 
 def innermost(function: Any) -> FunctionType | None:
@@ -95,7 +97,9 @@ def _with_cells(function: Any, code: CodeType, values: Mapping[str, Any]) -> Fun
     cells |= {name: CellType(value) for name, value in values.items()}
     closure = tuple(cells[name] for name in code.co_freevars)
     result = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, closure)
-    result.__kwdefaults__ = function.__kwdefaults__
+    for name in (*functools.WRAPPER_ASSIGNMENTS, "__kwdefaults__"):
+        setattr(result, name, getattr(function, name))
+    vars(result).update(vars(function))
     return result
 
 

@@ -18,7 +18,7 @@ import torch
 from torch.nn import functional
 
 from ...functional.activations import FORMULA_OPERATORS, activations_giving, probe
-from .guards import SCALARS, Guards, Known, is_layer, unfused_class
+from .guards import SCALARS, STOCK_SEQUENCE, Guards, Known, is_layer, method_of
 from .products import Gate, Input, Product, Residual, Tree
 from .source import definition_of
 
@@ -79,6 +79,7 @@ class Evaluator:
     def __init__(self) -> None:
         self.guards = Guards()
         self.layers: list[Known] = []  # one for each call
+        self.has_constants = False  # in a formula: they may be too short for f64
         self._depth = 0
 
     def evaluate(self, node: ast.expr, scope: "Scope") -> Any:
@@ -133,7 +134,7 @@ class Evaluator:
         if not isinstance(callee, Known):
             raise NotFusableError
         function = callee.value
-        if isinstance(function, torch.nn.Module) and "_modules" in vars(function):  # else it is being unpickled
+        if isinstance(function, torch.nn.Module):
             return self._call_module(callee, arguments, keywords)
         if type(function) in (MethodType, functools.partial):
             return self._call_bound(callee, arguments, keywords)
@@ -147,7 +148,7 @@ class Evaluator:
 
     def _special_functions(self) -> list[tuple[Any, Callable[..., Any]]]:
         halving = [(chunk, self._chunk) for chunk in (torch.chunk, torch.Tensor.chunk)]
-        return [(functional.dropout, self._dropout), (torch.nn.Sequential.forward, self._sequence), *halving]
+        return [(functional.dropout, self._dropout), (STOCK_SEQUENCE, self._sequence), *halving]
 
     def _call_module(self, module: Known, arguments: list[Any], keywords: dict[str, Any]) -> Any:
         self.guards.require(f"is_unwatched({module.path})")
@@ -188,16 +189,19 @@ class Evaluator:
                 defaults, key = ("__defaults__", offset) if offset < 0 else ("__kwdefaults__", name)
                 given[name] = self._item(self._read(callee, defaults), key)
         self._depth += 1
-        result = self.execute(definition.body, Scope(callee, given))
-        self._depth -= 1
+        try:
+            result = self.execute(definition.body, Scope(callee, given))
+        finally:
+            self._depth -= 1
         return Known(None) if result is None else result
 
     def _read(self, owner: Known, name: str) -> Known:
         return self.guards.read(getattr(owner.value, name), f"{owner.path}.{name}")
 
     def _method(self, module: Known, name: str) -> Method:
-        function = getattr(unfused_class(module.value), name)
-        return Method(self.guards.read(function, f"unfused_class({module.path}).{name}"), module)
+        if isinstance(module.value, torch.jit.ScriptModule):
+            raise NotFusableError
+        return Method(self.guards.read(method_of(module.value, name), f"method_of({module.path}, {name!r})"), module)
 
     def _attribute(self, owner: Any, name: str) -> Any:
         if isinstance(owner, Formula) and callable(getattr(torch.Tensor, name, None)):
@@ -212,7 +216,8 @@ class Evaluator:
         if type(inherited) is FunctionType:
             self.guards.require(f"{name!r} not in vars({owner.path})")
             return self._method(owner, name)
-        if inherited is None and name in own.get("_modules", ()):
+        looks_up = getattr(type(owner.value), "__getattr__", None) is torch.nn.Module.__getattr__
+        if inherited is None and looks_up and name in own["_modules"]:
             return self.guards.read(own["_modules"][name], f"{owner.path}._modules[{name!r}]")
         raise NotFusableError
 
@@ -255,6 +260,7 @@ class Evaluator:
             raise NotFusableError from None
         if not formulas:
             return Known(result)
+        self.has_constants |= len(formulas) < len(values)
         if not isinstance(result, torch.Tensor) or result.dtype != torch.float64:
             raise NotFusableError
         return formulas[0] if result is formulas[0].values else Formula(formulas[0].base, result)
