@@ -38,6 +38,7 @@ def multiply(
     """The product of anything that a user may pass."""
     if type(alpha) is not float or type(beta) is not float:
         alpha, beta = real_number("alpha", alpha), real_number("beta", beta)
+    uncast = tensors
     if ((watched := is_watched()) or is_autocasting()) and out is None:
         tensors = autocast(tensors, options[_PRECISION])
     purpose: Purpose = "train" if _is_grad_enabled() else "run"
@@ -45,8 +46,10 @@ def multiply(
     if not watched and (found := find_call(given, alpha, beta, options, purpose, view)):
         call, addresses = found
         if call.gradients:
-            recipe = tensors, alpha, beta, call.gradients, True, call.run, addresses
-            results = _record(*tensors[: len(DIFFERENTIABLE)], recipe)
+            # Gradients go straight to what autocast was given, with no cast on the way.
+            gradients = call.gradients if tensors is uncast else call.gradients.before_autocast(uncast)
+            recipe = tensors, alpha, beta, gradients, True, call.run, addresses
+            results = _record(*uncast[: len(DIFFERENTIABLE)], recipe)
             return results[0] if call.wide else results
         if out is None:
             return call.run(addresses, alpha, beta)

@@ -1,5 +1,6 @@
 """The gradient formulas. They are made of differentiable operators, so higher orders follow from them."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -87,6 +88,13 @@ class Gradients(NamedTuple):
         for_b = Options(precision="tf32" if widens else options.precision)
         for_a = for_b._replace(transposed=not options.transposed, batch_invariant=options.batch_invariant)
         return cls(options, for_a, for_b, grouping_of(operands), widens, converts, forms)
+
+    def before_autocast(self, uncast: Fields) -> "Gradients":
+        """With f32 results for the inputs that were f32."""
+        a, b, _, bias = (x is not None and x.dtype is torch.float32 for x in uncast[: len(DIFFERENTIABLE)])
+        forms = self.forms._replace(bias=self.forms.bias._replace(dtype=torch.float32)) if bias else self.forms
+        for_a, for_b = _with_f32_result(self.options_for_a, a), _with_f32_result(self.options_for_b, b)
+        return Gradients(self.options, for_a, for_b, self.grouping, self.widens, self.converts, forms)
 
     @staticmethod
     def to_save(tensors: Fields, wanted: Sequence[bool]) -> Fields:
@@ -201,6 +209,11 @@ class Gradients(NamedTuple):
         product = multiply(tensors, alpha, 1.0, self.options_for_b, None, view)
         product = product.mT if form.column_major else product
         return product if view or product.dim() == len(form.shape) else product.view(form.shape)
+
+
+@functools.cache
+def _with_f32_result(options: Options, wanted: bool) -> Options:
+    return options._replace(out_dtype=torch.float32) if wanted else options
 
 
 def inside_groups(result: Tensor, offs: Tensor | None, grouping: Grouping) -> Tensor | None:

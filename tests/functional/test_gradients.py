@@ -254,3 +254,17 @@ def test_a_large_bias_gradient_is_a_product(random, monkeypatch, dtype):
     with recording() as problems:
         assert_same_gradients(bt.linear, torch_linear, **tensors, activation="gelu")
     assert (1, 128, 32) in [(problem.m, problem.n, problem.k) for problem in problems]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_under_autocast_f32_inputs_get_gradients_that_were_never_rounded(random, dtype):
+    leaves = [random(*shape, dtype=torch.float32, grad=True) for shape in ((2, 8, 32), (16, 32), (16,))]
+    with torch.autocast(random.device.type, dtype):
+        result = bt.linear(*leaves)
+    grad = random(2, 8, 16, dtype=dtype)
+    rounded = [x.detach().to(dtype).double().requires_grad_() for x in leaves]
+    expected = torch.autograd.grad(torch.nn.functional.linear(*rounded), rounded, grad.double())
+    found = torch.autograd.grad(result, leaves, grad, create_graph=True)
+    torch.testing.assert_close([x.double() for x in found], list(expected), rtol=1e-5, atol=1e-5)
+    (second,) = torch.autograd.grad(found[0].sum(), leaves[1])
+    torch.testing.assert_close(second, grad.float().sum((0, 1))[:, None].expand(16, 32), rtol=2**-7, atol=2**-7)

@@ -78,12 +78,20 @@ def test_backend(body, tmp_path, device):
     assert epilogues(ours, *inputs) == set((BODIES | IN_GRAPHS)[body].split())
 
 
-def test_an_input_can_change_what_a_guard_reads(tmp_path, device):
-    stock = model_of("h = self.a(self.note(x)); if self.flag:;     h = h.relu(); return h", tmp_path).to(device)
+@pytest.mark.parametrize(
+    "body",
+    [
+        "h = self.a(self.note(x)); if self.flag:;     h = h.relu(); return h",
+        "if self.flag:;     x = self.a(self.note(x)).relu(); return x, self.last + 0 * r",
+    ],
+)
+def test_an_input_can_change_what_a_guard_reads(body, tmp_path, device):
+    stock = model_of(body, tmp_path).to(device)
     ours, report = converted_twin(stock)
     assert report.fused["a"] == "relu"
-    for _ in range(2):
-        assert_same(ours, stock, *inputs_on(device))
+    for _ in range(3):
+        inputs = inputs_on(device)
+        torch.testing.assert_close(ours(*inputs), stock(*inputs), rtol=1e-4, atol=1e-5)
 
 
 def test_f64_keeps_a_formula_whose_constants_are_short(tmp_path, device):

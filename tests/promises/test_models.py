@@ -119,7 +119,8 @@ def test_an_exported_program_follows_autocast(random, twins):
     torch.export.save(torch.export.export(twins[0], (x,)), file)
     program = torch.export.load(io.BytesIO(file.getvalue())).module()
     with torch.autocast(x.device.type, BF16):
-        assert program(x).dtype == twins[1](x).dtype == BF16 and torch.equal(program(x), twins[0](x))
+        first, activation, second = twins[0]  # an exported program has its modules one by one
+        assert program(x).dtype == twins[1](x).dtype == BF16 and torch.equal(program(x), second(activation(first(x))))
     assert program(x).dtype == F32
 
 
