@@ -82,6 +82,7 @@ def test_backend(body, tmp_path, device):
     "body",
     [
         "h = self.a(self.note(x)); if self.flag:;     h = h.relu(); return h",
+        "r = self.a(r).relu(); return self.stack[self.flag](self.note(x)).relu(), r",
         "if self.flag:;     x = self.a(self.note(x)).relu(); return x, self.last + 0 * r",
     ],
 )

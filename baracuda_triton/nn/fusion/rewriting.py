@@ -56,7 +56,7 @@ class Window(Evaluator, Scope):
         self.roots = {name: Known(value, f"r{index}") for index, (name, value) in enumerate(roots.items())}
         self.inputs: list[ast.expr] = []
         self.results = 0  # of the method's own expressions
-        self._is_conditional = False
+        self._keeps_order = False  # no expression may move ahead: it is conditional, or follows a lookup
 
     def is_private(self, name: str) -> bool:
         """Whether it is a variable that only the method's own statements can read."""
@@ -64,7 +64,7 @@ class Window(Evaluator, Scope):
         return name.startswith(_TEMPORARY) or (name in code.co_varnames and name not in code.co_cellvars)
 
     def execute(self, statements: Sequence[ast.stmt], scope: Scope) -> Any:
-        self._is_conditional |= scope is self and any(isinstance(x, ast.If) for x in statements[:1])
+        self._keeps_order |= scope is self and any(isinstance(x, ast.If) for x in statements[:1])
         return super().execute(statements, scope)
 
     def load(self, name: str, evaluator: Evaluator) -> Any:
@@ -80,11 +80,12 @@ class Window(Evaluator, Scope):
         try:
             value = super().evaluate(node, scope)
         except NotFusableError:
-            if started or self._is_conditional or _names(node) & set(self.variables) or not _is_expression(node):
+            if started or self._keeps_order or _names(node) & set(self.variables) or not _is_expression(node):
                 raise
             self.guards, self.inputs, self.layers, self.results = guards, inputs, [], 0
             return self._input(node)
         self.results += isinstance(value, Formula)
+        self._keeps_order |= isinstance(node, ast.Subscript) and not _is_load(node)
         return value
 
     def _input(self, node: ast.expr) -> Input:
@@ -224,7 +225,7 @@ def _first_evaluated(statement: ast.stmt) -> list[ast.expr]:
 
 def _is_load(node: ast.expr) -> bool:
     if isinstance(node, ast.Subscript):
-        return _is_load(node.value) and _is_load(node.slice)
+        return _is_load(node.value) and isinstance(node.slice, ast.Constant)
     return _is_load(node.value) if isinstance(node, ast.Attribute) else isinstance(node, ast.Name | ast.Constant)
 
 
