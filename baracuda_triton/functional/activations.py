@@ -21,6 +21,7 @@ ACTIVATIONS: dict[str | None, tuple[Callable[..., Any], Callable[..., Any]]] = {
 # What a formula may be made of. All are continuous, so one that agrees on the probe has no step between its points.
 FORMULA_OPERATORS = "add sub rsub mul div neg pow square reciprocal sqrt exp erf tanh sigmoid relu gelu silu".split()  # noqa: SIM905
 _TOLERANCE = 2.0**-26  # of |x|: below f32's rounding, and wide enough for constants written to eight digits
+_F64_TOLERANCE = 2.0**-50
 
 
 def activate(x: Tensor, activation: str | None, gated: bool) -> Tensor:
@@ -46,6 +47,6 @@ def probe() -> Tensor:
 
 def activations_giving(values: Tensor, dtype: torch.dtype = torch.float32) -> list[str | None]:
     """The activation that turns `probe()` into these values, or None for the identity; an empty list if none does."""
-    x, tolerance = probe(), _TOLERANCE**2 * 4 if dtype is torch.float64 else _TOLERANCE
+    x, tolerance = probe(), _F64_TOLERANCE if dtype is torch.float64 else _TOLERANCE
     errors = {name: (forward(x) - values).abs() for name, (forward, _) in ACTIVATIONS.items()}
     return [name for name, error in errors.items() if (error <= tolerance * x.abs()).all()]

@@ -23,6 +23,7 @@ from .arguments import (
 
 Sizes = tuple[int, ...]
 
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)  # those whose products stand in for torch's
 _KIND_OF = {kind.dtype: kind for kind in ElementKind if kind.packing == 1} | {torch.float32: ElementKind.F32_STRICT}
 _GROUPING_OF_RANKS = {(2, 3): Grouping.ROWS, (3, 2): Grouping.COLUMNS, (2, 2): Grouping.DEPTH}
 

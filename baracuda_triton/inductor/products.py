@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from ..errors import BaracudaError
 from ..functional import activations
 from ..functional.arguments import Options, Tensors, split_arguments
+from ..functional.meta import FLOATS
 from ..problem import Operands, device_for
 from ..problem.operands import INPUTS
 from .compiling import FusionReport, Outcome
@@ -23,8 +24,7 @@ from .graph import are_equal, aten, emit, replace, value
 _OURS = torch.ops.baracuda_triton
 _PLAIN = (aten.mm.default, aten.bmm.default)
 _ADDING = (aten.addmm.default, aten.baddbmm.default)
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_OTHER_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "_int_mm", "_scaled_mm", "_grouped_mm", "_scaled_grouped_mm")
+_ATEN_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "_int_mm", "_scaled_mm", "_grouped_mm", "_scaled_grouped_mm")
 _SOURCES = tuple(map(str, [*sorted(Path(__file__).parent.glob("*.py")), activations.__file__]))
 
 
@@ -75,14 +75,14 @@ class Product(NamedTuple):
         """What is fused can depend on the shapes, and a batch-invariant product's rounding must not."""
         options = self.options
         bare = not (options.nonlinear or options.out_dtype or options.batch_invariant or self.operands.offs)
-        return bare and value(self.operands.a).dtype in _FLOATS
+        return bare and value(self.operands.a).dtype in FLOATS
 
 
 def _is_product(node: Any) -> bool:
     name = getattr(node.target, "_opname", None)
     if node._erased or name is None:
         return False
-    return node.target.namespace == "baracuda_triton" or (node.target.namespace == "aten" and name in _OTHER_PRODUCTS)
+    return node.target.namespace == "baracuda_triton" or (node.target.namespace == "aten" and name in _ATEN_PRODUCTS)
 
 
 def _move(node: Any) -> Outcome:
@@ -106,7 +106,7 @@ def _move(node: Any) -> Outcome:
 def _why_not_move(node: Node) -> str:
     if node.target not in _PLAIN + _ADDING:
         return "this operator is not replaced"
-    if value(node).dtype not in _FLOATS:
+    if value(node).dtype not in FLOATS:
         return f"it multiplies {value(node).dtype}"
     if any(isinstance(x, Node) for x in node.kwargs.values()):
         return "its alpha or beta is not a constant"
@@ -138,11 +138,10 @@ def _fuse(node: Node) -> tuple[str, ...]:
         if activation.keeps:
             both = emit(step.end, _OURS.gemm_and_preactivation.default, *arguments)
             result, preactivation = (emit(step.end, operator.getitem, both, index) for index in (0, 1))
-        else:
-            result = emit(step.end, _OURS.gemm.default, *arguments)
-        _put(result, activation.step, activation.gated)
-        if activation.keeps:
+            _put(result, activation.step, activation.gated)  # first, while the reshape that it may copy is there
             _put(preactivation, step)
+        else:
+            _put(emit(step.end, _OURS.gemm.default, *arguments), activation.step, activation.gated)
         fused += filter(None, [activation.name, "gating" * activation.gated])
     elif not step.reshape and (views := find_widening(step)):
         result = emit(views[-1], _OURS.gemm.default, *product.with_options(out_dtype=torch.float32).arguments())

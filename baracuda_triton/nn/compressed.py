@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..errors import NotSupportedError
-from ..problem import Format
+from ..problem import Format, ceil_div
 from ..types import ElementKind
 
 _LAYOUTS = {ElementKind.S8: "int-quantized", ElementKind.S4: "pack-quantized", ElementKind.FP8_E4M3: "float-quantized"}
@@ -33,7 +33,7 @@ def take_compressed(state: dict[str, Any], prefix: str, form: Format, k: int) ->
     if prefix + stored in state and prefix + "weight_scale" in state:
         codes, scale = state.pop(prefix + stored), state.pop(prefix + "weight_scale").T
         if form.element is ElementKind.S4 and list(state.pop(prefix + "weight_shape", [k]))[-1] == k:
-            codes = codes.view(torch.uint8)[:, : -(-k // 2)] ^ _OFFSET
+            codes = codes.view(torch.uint8)[:, : ceil_div(k, 2)] ^ _OFFSET
         state[prefix + "codes"] = codes
         state[prefix + "scale"] = scale.contiguous() if form.scale_block else scale.squeeze(0)
 

@@ -17,6 +17,7 @@ from torch.nn.utils import parametrize
 
 from ..errors import InvalidProblemError
 from ..functional.arguments import checked_precision
+from ..functional.meta import FLOATS
 from ..problem import Format
 from ..types import ElementKind
 from .fusion import bound_forward, change_class, fuse, is_affine
@@ -25,7 +26,6 @@ from .quantized_linear import quantize_in_place
 from .quantizer import format_named
 from .report import ConversionReport
 
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _STOCK_MODULES = ("torch.nn.modules.linear", "transformers.pytorch_utils")
 _EXCLUDED = "it is excluded"
 _OTHER_USES = {
@@ -108,7 +108,7 @@ def _why_not_convert(layer: Any) -> str:
     for parameter in layer.parameters(recurse=parametrize.is_parametrized(layer)):
         if type(parameter) not in (torch.nn.Parameter, torch.Tensor):
             return f"it holds a {type(parameter).__name__}"
-        if parameter.dtype not in _FLOATS:
+        if parameter.dtype not in FLOATS:
             return f"it holds {parameter.dtype}"
     return ""
 

@@ -141,7 +141,7 @@ class Evaluator:
         for known, special in self._special_functions():
             if function is known:
                 self.guards.pin(callee)
-                return _bound_call(special, arguments, keywords)
+                return special(**_bound(inspect.signature(special), arguments, keywords))
         if any(function is known for known in _FUNCTIONS):
             return self._apply(self.guards.pin(callee), arguments, keywords)
         return self._inline(callee, arguments, keywords)
@@ -180,10 +180,7 @@ class Evaluator:
             raise NotFusableError
         self.guards.pin(self._read(callee, "__code__"))
         signature = inspect.signature(function, follow_wrapped=False)
-        try:
-            given = dict(signature.bind(*arguments, **keywords).arguments)
-        except TypeError:
-            raise NotFusableError from None
+        given = _bound(signature, arguments, keywords)
         for offset, (name, parameter) in enumerate(signature.parameters.items(), -function.__code__.co_argcount):
             if name not in given and parameter.default is not parameter.empty:
                 defaults, key = ("__defaults__", offset) if offset < 0 else ("__kwdefaults__", name)
@@ -274,10 +271,10 @@ class Evaluator:
             self._apply(function, [target, other], {})
 
     def _dropout(self, input: Any, p: Any = None, training: Any = None, inplace: Any = None) -> Any:
-        switches = [self.guards.name(x) for x in (p, training) if isinstance(x, Known) and type(x.value) in SCALARS]
-        if not any(isinstance(x, Known) and type(x.value) in SCALARS and not x.value for x in (p, training)):
+        switches = [x for x in (p, training) if isinstance(x, Known) and type(x.value) in SCALARS]
+        if all(x.value for x in switches):
             raise NotFusableError
-        self.guards.require(f"not ({' and '.join(switches)})")
+        self.guards.require(f"not ({' and '.join(map(self.guards.name, switches))})")
         return input
 
     def _chunk(self, input: Any, chunks: Any, dim: Any = None) -> tuple[Formula, ...]:
@@ -326,12 +323,12 @@ class Scope:
             raise NotFusableError
 
 
-def _bound_call(function: Callable[..., Any], arguments: list[Any], keywords: dict[str, Any]) -> Any:
+def _bound(signature: inspect.Signature, arguments: list[Any], keywords: dict[str, Any]) -> dict[str, Any]:
+    """The arguments by name."""
     try:
-        inspect.signature(function).bind(*arguments, **keywords)
+        return dict(signature.bind(*arguments, **keywords).arguments)
     except TypeError:
         raise NotFusableError from None
-    return function(*arguments, **keywords)
 
 
 def _activation(formula: Formula) -> str | None:
