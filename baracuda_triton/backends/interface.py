@@ -48,8 +48,8 @@ class Backend(Protocol):
     def shared_memory(self, loop: MainLoop) -> int:
         """An upper bound: the compiler does not check what it allocates against the card."""
 
-    def scratch_bytes(self, problem: Problem) -> int:
-        """Of the workspace, for its own use."""
+    def scratch_bytes(self, loop: MainLoop) -> int:
+        """Of the workspace, for its own use, whatever the sizes."""
 
     def traits(self, loop: MainLoop) -> Traits: ...
 

@@ -80,9 +80,9 @@ def runnable_loop(problem: Problem, config: Config) -> MainLoop:
 
 
 def workspace_bytes(loop: MainLoop) -> int:
-    """A's copy, B's copy and the partial sums, in that order; or else the backend's scratch."""
+    """A's copy, B's copy and then the partial sums or the backend's scratch."""
     problem, config = loop.problem, loop.config
-    total = loop.a.nbytes + loop.b.nbytes + BACKENDS[config.kernel].scratch_bytes(problem)
+    total = loop.a.nbytes + loop.b.nbytes + BACKENDS[config.kernel].scratch_bytes(loop)
     if loop.is_final:
         return total
     sums = partial_sums(problem)

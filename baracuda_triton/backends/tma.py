@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import torch
 
-from ..kernels.parameters import MOST_STAGES, PointerArrays
-from ..problem import SIZE_LIMIT, Grouping, Problem
-from ..problem.operands import VECTORS
-from ..runtime.launch import Address, Descriptor, Launch, Place
-from ..runtime.tracing import minimum
+from ..kernels.parameters import MOST_STAGES, PointerArrays, StreamK
+from ..problem import SIZE_LIMIT, Grouping, Problem, ceil_div, round_up
+from ..problem.operands import CACHE_LINE, VECTORS
+from ..runtime.launch import Address, Descriptor, Integer, Launch, Place
+from ..runtime.tracing import if_at_most, minimum
 from ..types import ArchSku, ElementKind
 from .arguments import (
     INSTRUCTIONS,
@@ -25,7 +25,7 @@ from .arguments import (
 from .config import Config, are_powers_of_two, may_overflow, parse_tiles, promotes, slice_count, step_depth, tile_count
 from .epilogue import Results, store_vector
 from .interface import Prior, Traits
-from .staging import MainLoop, Multiplicand, Staged, packed, reads_vectors
+from .staging import REGION_ALIGNMENT, MainLoop, Multiplicand, Staged, packed, reads_vectors
 from .tma_geometry import TmaSpec, buffer_bytes, descriptor_argument, geometry, shared_bytes
 
 ARCH = ArchSku.SM90A
@@ -141,6 +141,10 @@ def obstacle(loop: MainLoop) -> str | None:
         return "clusters are for plain and batched products on tensor cores"
     if config.cluster_k > 1 and (config.pingpong or config.split > 1):
         return "a cluster that splits K takes neither ping-pong nor a further split"
+    if config.stream_k and (
+        problem.grouping is not Grouping.NONE or config.split * config.cluster_k > 1 or loop.in_parts or loop.is_f16x3
+    ):
+        return "stream-K is for plain and batched products, with no other split"
     if loop.is_f16x3 and (config.pingpong or config.cluster_k > 1):
         return "f16x3 takes neither ping-pong nor a split of K"
     spec = geometry(loop)
@@ -159,7 +163,8 @@ def obstacle(loop: MainLoop) -> str | None:
         return "the accumulators would not fit in registers"
     if problem.gated and (config.swap or mma_n % (32 if spec.b_k_major else 128)):
         return "gate and up must lie in one thread's registers, and each be whole boxes of B"
-    if problem.preactivation and (problem.preactivation.dtype != problem.d.dtype or scratch_bytes(problem)):
+    in_array = problem.grouping is Grouping.POINTER_ARRAY
+    if problem.preactivation and (problem.preactivation.dtype != problem.d.dtype or in_array):
         return "both results must have one type, and a pointer array has one result"
     return None
 
@@ -170,6 +175,8 @@ def size_obstacle(loop: MainLoop) -> str | None:
         return "K is empty, or its sum could overflow"
     if max(problem.m, problem.n, problem.k, tile_count(problem, config)) >= SIZE_LIMIT // 2:
         return "its coordinates need sizes, and a number of tiles, below 2^30"
+    if config.stream_k and 6 * problem.device.sm_count * ceil_div(problem.k, config.tile_k) >= SIZE_LIMIT:
+        return "stream-K would have 2^31 steps or more"
     return None
 
 
@@ -177,9 +184,28 @@ def shared_memory(loop: MainLoop) -> int:
     return shared_bytes(loop, geometry(loop))
 
 
-def scratch_bytes(problem: Problem) -> int:
-    """For any tile, with room to align the descriptors."""
+def scratch_bytes(loop: MainLoop) -> int:
+    """Stream-K's slots, or a pointer array's descriptors for any tile; with room to align them."""
+    problem = loop.problem
+    if loop.config.stream_k:
+        spec = geometry(loop)
+        return round_up(_most_blocks(loop, spec) * 4 * spec.parts * spec.slot_bytes + CACHE_LINE, REGION_ALIGNMENT)
     return 4 * _DESCRIPTOR_BYTES * (2 * problem.device.sm_count + 1) * (problem.grouping is Grouping.POINTER_ARRAY)
+
+
+def _most_blocks(loop: MainLoop, spec: TmaSpec) -> int:
+    return _blocks_per_sm(loop, spec) * loop.problem.device.sms_for(spec.cluster_size)
+
+
+def _shares(loop: MainLoop, blocks: int) -> StreamK:
+    """A last wave that is not full is shared out together with a full one, so that most tiles have two parts."""
+    problem, config = loop.problem, loop.config
+    tiles, clusters = tile_count(problem, config) // config.cluster_size, blocks // config.cluster_size
+    last = tiles % clusters
+    shared = if_at_most(tiles, clusters - 1, 0 if config.pingpong else tiles, if_at_most(last, 0, 0, clusters + last))
+    steps = ceil_div(shared * ceil_div(loop.a.read.depth, config.tile_k), clusters)
+    slots = Address(Place("workspace", loop.a.nbytes + loop.b.nbytes), torch.uint8, aligned=False)
+    return StreamK(Integer(shared), Integer(if_at_most(steps, 0, 1, steps)), slots)
 
 
 def _blocks_per_sm(loop: MainLoop, spec: TmaSpec) -> int:
@@ -222,8 +248,11 @@ def launch(loop: MainLoop, results: Results, promote: bool) -> Launch:
         loads_together=together,
     )
     in_array = problem.grouping is Grouping.POINTER_ARRAY
-    blocks = _blocks_per_sm(loop, spec) * problem.device.sms_for(config.cluster_size)
-    if config.cluster_k > 1:  # it has one inbox, so takes one tile
+    blocks = _most_blocks(loop, spec)
+    extent = in_slices(extent_of(problem, results.d, results.width, a.depth), loop)
+    if config.stream_k:
+        extent = extent._replace(stream_k=_shares(loop, blocks))
+    elif config.cluster_k > 1:  # it has one inbox, so takes one tile
         blocks = tile_count(problem, config)
     elif not in_array:  # whose sizes are only hints
         blocks = minimum(blocks, tile_count(problem, config))
@@ -233,7 +262,7 @@ def launch(loop: MainLoop, results: Results, promote: bool) -> Launch:
         _source(problem, b, spec.b_block, spec.lhs_lines if spec.swap else spec.rhs_lines),
         PointerArrays(Address(Place("workspace"), torch.uint8, True), a_matrix, b_matrix) if in_array else None,
         block_scales(problem),
-        in_slices(extent_of(problem, results.d, results.width, a.depth), loop),
+        extent,
         results.epilogue(staged=True),
         targets,
         pdl_argument(loop, blocks, _PREFETCH_OF_LARGE_OPERANDS),

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from ..kernels.parameters import BARRIER_BYTES, RAGGED_ROWS, Spec
 from ..problem import ALIGNMENT, Grouping, ceil_div, round_up
+from ..problem.operands import CACHE_LINE
 from ..runtime.launch import Descriptor, Place
 from ..types import ActivationKind, ElementKind
 from .arguments import Located
@@ -19,6 +20,7 @@ class TmaSpec(Spec):
     stages: int = 0
     swap: bool = False
     pingpong: bool = False
+    stream_k: bool = False
     consumers: int = 0  # warp groups that multiply
     a_k_major: bool = True
     b_k_major: bool = True
@@ -131,6 +133,11 @@ class TmaSpec(Spec):
         return self.d_block[2] * (self.d_block[3] * self.d_size + ALIGNMENT) * self.by_rows
 
     @property
+    def slot_bytes(self) -> int:
+        """For stream-K: a cache line for a warp's flag, and its accumulators."""
+        return CACHE_LINE + self.mma_m * self.mma_n
+
+    @property
     def threads(self) -> int:
         return 128 * (self.consumers + 1)
 
@@ -184,6 +191,7 @@ def geometry(loop: MainLoop) -> TmaSpec:
         stages=config.stages,
         swap=config.swap,
         pingpong=config.pingpong,
+        stream_k=config.stream_k,
         consumers=config.warps // 4,
         a_k_major=loop.a.read.k_major,
         b_k_major=b.k_major,

@@ -80,6 +80,13 @@ class Extent(NamedTuple):
     n_multiple: Any = 1  # with pointer arrays: what every n and k is a multiple of
     k_multiple: Any = 1
     last_byte: Any = None  # the bits that count in the last byte of K, if not all
+    stream_k: Any = None
+
+
+class StreamK(NamedTuple):
+    tiles: Any  # of clusters, whose steps are shared out
+    steps: Any  # each cluster's share of those
+    slots: Any  # in the workspace, for parts that do not end their tile
 
 
 class Operation(NamedTuple):

@@ -86,6 +86,19 @@ TMA_CASES = {
         Kind.S8,
         {"m": 70, "n": 80, "k": 528, "out_dtype": torch.int8, "scales": True},
     ),
+    "stream-K": (TWO_GROUPS + ", stream_k", Kind.BF16, {"m": 300, "n": 200, "c": True, "activation": "gelu"}),
+    "stream-K in many parts": (
+        THIN + ", stream_k",
+        Kind.BF16,
+        {"b_kind": Kind.S4, "m": 9, "n": 64, "k": 1152, "scale_group": 128},
+    ),
+    "stream-K, integers": ("tma 128x160x128, 8 warps, 3 stages, stream_k", Kind.S8, {"m": 100, "n": 144, "k": 528}),
+    "stream-K in turns": (
+        "tma 128x192x64, 8 warps, 4 stages, pingpong, stream_k",
+        Kind.BF16,
+        {"m": 100, "n": 200, "batch": 5, "bias": BF16},
+    ),
+    "stream-K with multicast": (PINGPONG + ", stream_k, cluster 2x1x1", Kind.F16, {"layout": "crr", "k": 200}),
     "f16x3": (
         "tma 128x128x64, 8 warps, 3 stages, pack",
         Kind.F32_STRICT,

@@ -19,7 +19,8 @@ from .cases import TMA_CASES, build, needs_hopper_kernels
 def test_tma_kernel_is_right_on_a_model_of_hopper(name, monkeypatch):
     hopper_model.install(monkeypatch)
     # With so few SMs, each block goes round the ring for several tiles.
-    sm_count = max(2, Config.parse(TMA_CASES[name][0]).cluster_size)
+    config = Config.parse(TMA_CASES[name][0])
+    sm_count = 4 if config.stream_k else max(2, config.cluster_size)
     problem, config = build(KNOWN_GPUS["sm90"]._replace(sm_count=sm_count), *TMA_CASES[name])
     Workload(problem).check(plan_with(problem, config))
 

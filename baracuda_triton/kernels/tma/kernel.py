@@ -8,7 +8,7 @@ from ..addressing import shifted
 from ..gluon_helpers import sync_warps
 from ..parameters import Epilogue, Extent, Matrix, Pdl, Pipeline, PointerArrays, Work
 from ..pdl import prefetch, wait_for_previous
-from ..schedule import ceil_div, first_cursor, locate
+from ..schedule import ceil_div, first_cursor
 from . import primitives
 from .descriptors import array_origin, describe, fits, tensor_origin
 from .layouts import accumulator_layout, shared_layout
@@ -16,6 +16,7 @@ from .main_loop import consume_tile
 from .pipeline import TURN, barrier, own_tiles, set_up_barriers, wait_for_barriers
 from .producer import produce
 from .store import early_vectors, write_part, write_sum_of_slices
+from .stream_k import hand_over, locate_piece, resumed, with_earlier_parts
 
 _PRODUCER_REGISTERS = gl.constexpr(40)
 
@@ -88,7 +89,7 @@ def consume(
     count = 0
     stores = 0
     for tile in range(first, tiles, stride):
-        work, cursor = locate(tile, cursor, extent, lanes, spec)
+        work, cursor = locate_piece(tile, count, cursor, extent, lanes, spec)
         if count == 0:
             wait_for_previous(spec)
         if not spec.pingpong or count % 2 == consumer:
@@ -111,12 +112,17 @@ def consume(
             zeros = gl.full((spec.mma_m, spec.padded_n), 0, gl.float32, accumulator_layout(spec, pipeline.rhs.dtype))
             vectors = early_vectors(zeros, epilogue, share, spec) if spec.early_vectors else None
             if spec.pingpong:
+                zeros = resumed(zeros, work, extent, spec) if spec.stream_k else zeros
                 # Barriers count phases modulo 2, so nobody may wait for a stage a whole round early.
                 primitives.wait(barrier(TURN, consumer), (count // 2 & 1) ^ (1 - consumer))
             acc = consume_tile(zeros, pipeline, scales, share, position, consumer, spec)
             if spec.cluster_k > 1:
                 write_sum_of_slices(acc, epilogue, descriptors, origin, share, staging, consumer, spec)
+            elif spec.stream_k and work.k + work.depth < extent.k:
+                hand_over(acc, extent, part, spec)
             else:
+                if spec.stream_k and not spec.pingpong:
+                    acc = with_earlier_parts(acc, work, extent, part, spec)
                 stores = write_part(acc, vectors, epilogue, descriptors, origin, share, staging, stores, consumer, spec)
         position += ceil_div(work.depth, spec.tile_k)
         count += 1

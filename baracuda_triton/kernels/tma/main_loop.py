@@ -59,10 +59,11 @@ def consume_tile(
 def _overlapped(
     zeros: gl.tensor, pipeline: Pipeline, steps: gl.tensor, first: gl.tensor, consumer: gl.tensor, spec: gl.constexpr
 ) -> gl.tensor:
-    """One product stays in flight, so it is the stage before that comes free. The first overwrites `zeros`."""
+    """One product stays in flight, so it is the stage before that comes free. The first overwrites `zeros`,
+    unless they may be an earlier part's sums."""
     stage, phase = place_of(first, spec)
     lhs, rhs = _operands(pipeline, stage, phase, consumer, spec)
-    acc = warpgroup_mma(lhs, rhs, zeros, use_acc=False, is_async=True)
+    acc = warpgroup_mma(lhs, rhs, zeros, use_acc=spec.stream_k and spec.pingpong, is_async=True)
     for _ in range(1, steps):
         previous = stage
         stage, phase = advance(stage, phase, spec)

@@ -11,6 +11,7 @@ from ..parameters import BARRIER_BYTES, MOST_STAGES, Extent, Pipeline
 from ..pdl import wait_for_previous
 from ..schedule import LANES, count_tiles, place_in_cluster
 from . import primitives
+from .stream_k import first_piece
 
 # Kinds of barrier, for each stage and for each consumer.
 FULL = gl.constexpr(0)  # the stage has landed
@@ -106,4 +107,4 @@ def own_tiles(extent: Extent, spec: gl.constexpr) -> gl.tuple:
         wait_for_previous(spec)  # which may be writing the groups' sizes
     tiles = count_tiles(extent, lanes(LANES, 4), spec)
     first, step = gl.program_id(0) // spec.cluster_size, gl.num_programs(0) // spec.cluster_size
-    return first, tiles, step, lanes(32, 4)
+    return first_piece(first, step, extent, spec) if spec.stream_k else first, tiles, step, lanes(32, 4)

@@ -7,7 +7,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from ..addressing import up_column
 from ..parameters import Extent, Pipeline, PointerArrays, Work
 from ..pdl import launch_dependents, wait_for_previous
-from ..schedule import ceil_div, first_cursor, locate, place_in_cluster
+from ..schedule import ceil_div, first_cursor, place_in_cluster
 from . import primitives
 from .descriptors import array_origin, corner, describe, fits, tensor_origin
 from .pipeline import (
@@ -22,6 +22,7 @@ from .pipeline import (
     rhs_of,
     wait_for_barriers,
 )
+from .stream_k import locate_piece
 
 
 @gluon.jit
@@ -40,9 +41,10 @@ def produce(
         wait_for_barriers(True, spec)
     cursor = first_cursor()
     position = 0
+    count = 0
     stage, phase = place_of(position, spec)
     for tile in range(first, tiles, stride):
-        work, cursor = locate(tile, cursor, extent, lanes, spec)
+        work, cursor = locate_piece(tile, count, cursor, extent, lanes, spec)
         if arrays is None:
             a_origin = tensor_origin(a, work, work.k + work.depth, spec.grouping == "depth")
             b_origin = tensor_origin(b, work, work.k + work.depth, spec.grouping == "depth")
@@ -72,6 +74,7 @@ def produce(
                 launch_dependents(spec)
             stage, phase = advance(stage, phase, spec)
             position += 1
+        count += 1
     if spec.multicasts:  # other blocks signal this one's barriers, so it must outlast their main loops
         for _ in range(gl.where(position > 0, spec.stages, 0)):  # with no steps, they may not even be set up
             primitives.wait(barrier(EMPTY, stage), phase ^ 1)
