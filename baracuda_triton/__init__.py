@@ -14,6 +14,7 @@ from .errors import (
     WorkspaceError,
 )
 from .functional import gemm, gemv, grouped_gemm, linear
+from .functional.activations import register_activation
 from .inductor import FusionReport, backend, record_fusions
 from .packing import Packed, pack, unpack
 from .plans import GemmDescriptor, GemmPlan, Group, GroupedGemmPlan, PreparedGroups
@@ -83,6 +84,7 @@ __all__ = [
     "record_fusions",
     "record_shapes",
     "reference",
+    "register_activation",
     "tune",
     "unpack",
     "warm_up",

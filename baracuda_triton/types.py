@@ -107,6 +107,11 @@ class ActivationKind(Kind):
     GELU = "gelu"
     GELU_TANH = "gelu_tanh"
     SILU = "silu"
+    RELU2 = "relu2"  # ReLU's square
+    QUICK_GELU = "quick_gelu"
+    SIGMOID = "sigmoid"
+    TANH = "tanh"
+    CLAMPED_SWIGLU = "clamped_swiglu"  # gpt-oss's gate, which also changes the up half
 
 
 class EpilogueKind(Kind):

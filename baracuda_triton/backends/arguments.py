@@ -1,13 +1,14 @@
 """Kernel arguments that every backend builds alike: what is compiled in, and what alignment is promised."""
 
+import itertools
 import math
 from typing import Any, NamedTuple
 
 import torch
 
-from ..kernels.parameters import E4M3, E5M2, FROM_ARRAY, S4, U4, Extent, Matrix, Pdl
+from ..kernels.parameters import E4M3, E5M2, FROM_ARRAY, S4, U4, Extent, Matrix, Part, Pdl
 from ..problem import ALIGNMENT, DECLARED, Device, Grouping, Layout, Problem
-from ..problem.operands import VECTORS
+from ..problem.operands import IN_PARTS, VECTORS, part_slot
 from ..problem.overlap import Window
 from ..runtime.launch import OVERLAPS, Address, DeviceFunction, Instruction, Integer, Kernel, Launch, Place, Scalar
 from ..runtime.tracing import if_at_most, minimum
@@ -57,6 +58,8 @@ def spec_fields(problem: Problem, gated: bool, split: int = 1) -> dict[str, Any]
         "grouping": problem.grouping.value,
         "single": problem.grouping is Grouping.NONE and problem.batch == problem.outer == split == 1,
         "gated": gated,
+        "up_apart": bool(problem.parts) and problem.gated,
+        "side_by_side": bool(problem.parts) and not problem.gated,
         "pdl": problem.device.has_pdl,
         "accumulator": accumulator,
         "epilogue_type": "fp32" if accumulator == "int32" and not problem.exact else accumulator,
@@ -81,6 +84,31 @@ def matrix_argument(located: Located, *, dtype: torch.dtype | None = None, codin
     return Matrix(address, outer, batch, stride(layout.row_stride), stride(layout.col_stride), coding, vector)
 
 
+def operand_argument(problem: Problem, located: Located, **options: Any) -> Matrix:
+    """`matrix_argument`, for one that may lie in parts."""
+    first, *later = (matrix_argument(x, **options) for x in parts_of(problem, located))
+    if not later or problem.gated:
+        return first._replace(up=later[0].address) if later else first
+    starts, own_rows = part_starts(problem), located.place.slot == "d"
+    parts = (Part(start, x.address, x.row_stride if own_rows else 0) for start, x in zip(starts, later, strict=True))
+    return first._replace(later=tuple(parts))
+
+
+def parts_of(problem: Problem, located: Located) -> list[Located]:
+    name = located.place.slot
+    if not problem.parts or name not in IN_PARTS or (problem.gated and name == "d"):
+        return [located]
+    layouts = (
+        located.layout._replace(row_stride=x * problem.n) if name == "d" else located.layout for x in problem.parts
+    )
+    return [Located(layout, Place(part_slot(name, part))) for part, layout in enumerate(layouts)]
+
+
+def part_starts(problem: Problem) -> list[Integer]:
+    """The first batch of each part but the first."""
+    return list(map(Integer, itertools.accumulate(problem.parts[:-1])))
+
+
 def size_argument(value: int, unit: int = 1, bits: int = 32) -> Integer:
     """An integer that is known to be a multiple of `unit`, if it is one."""
     return Integer(value, 1 if unit == 1 or value % unit else unit, bits)
@@ -91,12 +119,15 @@ def input_matrices(loop: MainLoop) -> tuple[Matrix, Matrix]:
     dtype = torch.int8 if a.kind in INSTRUCTIONS else None
     coding = NIBBLE_CODINGS.get(b.kind, 0) if loop.problem.weight_only else 0
     a_matrix = matrix_argument(Located(a.layout, a.place, in_array), dtype=dtype)
-    return a_matrix, matrix_argument(Located(b.layout.transposed, b.place, in_array), dtype=dtype, coding=coding)
+    b_located = Located(b.layout.transposed, b.place, in_array)
+    return a_matrix, operand_argument(loop.problem, b_located, dtype=dtype, coding=coding)
 
 
 def block_scales(problem: Problem) -> Matrix | None:
     """The scales that the main loop applies: a row for each block of K."""
-    return matrix_argument(Located(problem.scale_b, Place("scale_b"))) if problem.b_format.scale_block else None
+    return (
+        operand_argument(problem, Located(problem.scale_b, Place("scale_b"))) if problem.b_format.scale_block else None
+    )
 
 
 def extent_of(problem: Problem, d: Layout, width: int, depth: int = 0, n_unit: int = 1, k_unit: int = 1) -> Extent:
@@ -126,6 +157,9 @@ def pdl_argument(loop: MainLoop, blocks: int, of_large_operands: int) -> Pdl | N
     problem, a, b = loop.problem, loop.a.read, loop.b.read
     if not problem.device.has_pdl:
         return None
+    if problem.parts:  # the first stands for all
+        problem = problem._replace(n=problem.width, batch=problem.parts[0])
+        b = b._replace(rows=problem.n)
     # Operands that are being packed count as none.
     sizes = {x.name: _dense_bytes(problem, x.layout, x.rows, x.depth) * (x.place.slot == x.name) for x in (a, b)}
     total = sum(sizes.values())

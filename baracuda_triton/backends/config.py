@@ -7,7 +7,7 @@ from ..problem import SIZE_LIMIT, Grouping, Problem, ceil_div, round_up
 from ..types import ElementKind, MathPrecision
 
 _LARGEST_PRODUCT = {ElementKind.S8: 128**2, ElementKind.U8: 255**2, ElementKind.S4: 8**2, ElementKind.U4: 15**2}
-_FLAGS = ("swap", "pingpong", "pack", "stream_k")
+_FLAGS = ("swap", "pingpong", "pack")
 
 
 class Config(NamedTuple):
@@ -25,7 +25,6 @@ class Config(NamedTuple):
     cluster_m: int = 1
     cluster_n: int = 1
     cluster_k: int = 1
-    stream_k: bool = False  # the blocks share out the steps of the tiles that would not fill a wave
 
     @property
     def cluster_size(self) -> int:

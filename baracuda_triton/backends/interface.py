@@ -18,6 +18,7 @@ class Traits(NamedTuple):
     single_stores: float  # 0 if D is stored in aligned vectors; else the weight of how it is stored
     misfit: float = 0  # the share of a tile that is read the slow way, for reasons of its own
     searches_each_round: bool = False  # for a tile's group; else once
+    sums_rows: bool = False  # of A, where the problem asks for that; else a pass does
 
 
 class Prior(NamedTuple):
@@ -48,8 +49,8 @@ class Backend(Protocol):
     def shared_memory(self, loop: MainLoop) -> int:
         """An upper bound: the compiler does not check what it allocates against the card."""
 
-    def scratch_bytes(self, loop: MainLoop) -> int:
-        """Of the workspace, for its own use, whatever the sizes."""
+    def scratch_bytes(self, problem: Problem) -> int:
+        """Of the workspace, for its own use."""
 
     def traits(self, loop: MainLoop) -> Traits: ...
 

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from ..problem import SIZE_LIMIT, Format, Grouping, Operands, Problem, round_up
+from ..kernels.parameters import SUM_STRETCH
+from ..problem import SIZE_LIMIT, Format, Grouping, Operands, Problem, ceil_div, round_up
 from ..runtime.launch import Launch, Place
 from ..types import ElementKind, MathPrecision
 from . import multistage, pointer, tma
@@ -10,7 +11,7 @@ from .arguments import Located
 from .config import Config, exact_depth, promotes, slice_count, slice_depth, tile_count
 from .epilogue import final_results, partial_results
 from .interface import Backend
-from .passes import maxima_launch, pack_launch, reduce_launch, rescue_launch
+from .passes import maxima_launch, pack_launch, reduce_launch, rescue_launch, sum_rows_launch
 from .staging import (
     REGION_ALIGNMENT,
     SPLIT_PARTS,
@@ -19,6 +20,7 @@ from .staging import (
     Staged,
     line_scales,
     multiplicands,
+    partial_row_sums,
     partial_sums,
 )
 
@@ -62,6 +64,8 @@ def fixed_obstacle(loop: MainLoop) -> str | None:
         return "groups that differ in K are not multiplied in parts"
     if problem.arithmetic.math is MathPrecision.FP8 and config.tile_k > _FP8_RUN:
         return f"fp8 sums are promoted every {_FP8_RUN} values of K at most"
+    if config.split > 1 and problem.parts and problem.gated:
+        return "a gate whose up half lies apart takes no split of K by a second kernel"
     if config.split > 1 and (
         problem.grouping is not Grouping.NONE or problem.outer > 1 or (problem.split_f32 and config.pack)
     ):
@@ -80,9 +84,13 @@ def runnable_loop(problem: Problem, config: Config) -> MainLoop:
 
 
 def workspace_bytes(loop: MainLoop) -> int:
-    """A's copy, B's copy and then the partial sums or the backend's scratch."""
+    """A's copy, B's copy, the partial sums or the backend's scratch, and last the partial sums of A's rows."""
+    return _product_bytes(loop) + partial_row_sums(loop.problem)[1]
+
+
+def _product_bytes(loop: MainLoop) -> int:
     problem, config = loop.problem, loop.config
-    total = loop.a.nbytes + loop.b.nbytes + BACKENDS[config.kernel].scratch_bytes(loop)
+    total = loop.a.nbytes + loop.b.nbytes + BACKENDS[config.kernel].scratch_bytes(problem)
     if loop.is_final:
         return total
     sums = partial_sums(problem)
@@ -92,16 +100,30 @@ def workspace_bytes(loop: MainLoop) -> int:
 
 def lower(loop: MainLoop, minor: Config | None = None) -> list[Launch]:
     """`minor` is for the smaller terms of split f32: they are not promoted, so have registers for a larger tile."""
+    problem = loop.problem
+    if not problem.row_sums:
+        return _product_launches(loop, minor, None)
+    sums = Located(partial_row_sums(problem)[0], Place("workspace", _product_bytes(loop)))
+    stretches, result = ceil_div(problem.k, SUM_STRETCH.value), Located(problem.row_sums, Place("row_sums"))
+    last = sum_rows_launch(problem, sums, stretches, result, whole=True)
+    if BACKENDS[loop.config.kernel].traits(loop).sums_rows:
+        return [*_product_launches(loop, minor, sums), last]
+    first = sum_rows_launch(problem, Located(problem.a, Place("a")), problem.k, sums, whole=False)
+    return [first, *_product_launches(loop, minor, None), last]
+
+
+def _product_launches(loop: MainLoop, minor: Config | None, sums: Located | None) -> list[Launch]:
     problem, config = loop.problem, loop.config
     launches = [maxima_launch(problem, staged) for staged in (loop.a, loop.b) if loop.is_f16x3]
     launches += [pack_launch(problem, staged) for staged in (loop.a, loop.b) if staged.nbytes]
     if loop.is_f16x3:
         return [*launches, _f16x3_launch(loop)]
     if loop.is_final:
-        return [*launches, BACKENDS[config.kernel].launch(loop, final_results(problem), promotes(problem))]
+        results = final_results(problem)._replace(row_sums=sums)
+        return [*launches, BACKENDS[config.kernel].launch(loop, results, promotes(problem))]
     partials = partial_results(problem, Place("workspace", loop.a.nbytes + loop.b.nbytes))
     if not loop.in_parts:
-        launches.append(BACKENDS[config.kernel].launch(loop, partials, promotes(problem)))
+        launches.append(BACKENDS[config.kernel].launch(loop, partials._replace(row_sums=sums), promotes(problem)))
         return [*launches, reduce_launch(problem, partials, slice_count(problem, config))]
     for count in range(SPLIT_PARTS, 0, -1):
         parts, (a, b) = parts_problem(loop, count), (loop.a.read, loop.b.read)
@@ -134,5 +156,5 @@ def parts_problem(loop: MainLoop, count: int) -> Problem:
     """
     problem, a, b, bf16 = loop.problem, loop.a.read, loop.b.read, Format(ElementKind.BF16)
     layouts = Operands(a.layout, b.layout.transposed, d=partial_sums(problem))
-    plain: dict[str, Any] = {"activation": None, "gated": False, "split_f32": ""}
+    plain: dict[str, Any] = {"activation": None, "gated": False, "split_f32": "", "derivative": ""}
     return problem._replace(a_format=bf16, b_format=bf16, k=count * a.depth, layouts=layouts, **plain)

@@ -63,9 +63,8 @@ def obstacle(loop: MainLoop) -> str | None:
         return "the interpreter has no Gluon"
     if problem.a_kind not in _KINDS or problem.weight_only or (size == 8 and problem.device.capability in (86, 87, 89)):
         return "it is for 16-bit floats, 8-bit integers, and f64 on tensor cores"
-    plain = not (config.swap or config.pingpong or config.stream_k or config.cluster_size > 1)
-    if not plain or config.warps not in (4, 8) or config.stages < 2:
-        return "it has 4 or 8 warps and two stages or more, and no swapping, ping-pong, stream-K or clusters"
+    if config.swap or config.pingpong or config.cluster_size > 1 or config.warps not in (4, 8) or config.stages < 2:
+        return "it has 4 or 8 warps and two stages or more, and no swapping, ping-pong or clusters"
     sides, least = (config.tile_m, config.tile_n // (1 + problem.gated)), 8 * config.warps
     if not are_powers_of_two(*sides, config.tile_k) or min(sides) < least:
         return "its tile must be powers of two, with an instruction for every warp"

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ..kernels.parameters import MAXIMA, Extent, Spec
+from ..kernels.parameters import MAXIMA, SUM_STRETCH, Extent, Spec
 from ..problem import ALIGNMENT, Layout, Problem, ceil_div, round_up
 from ..runtime.launch import Integer, Launch
 from ..types import ElementKind
@@ -45,6 +45,18 @@ def maxima_launch(problem: Problem, staged: Staged) -> Launch:
         blocks,
         warps=4,
     )
+
+
+def sum_rows_launch(problem: Problem, source: Located, depth: int, target: Located, whole: bool) -> Launch:
+    """The sums of each row's stretches, or of the `whole` of it."""
+    along_k, vector = source.layout.col_stride == 1, source.layout.vector
+    stretch = Integer(depth) if whole else Integer(SUM_STRETCH.value, SUM_STRETCH.value)
+    count, tile_m = (1, 16) if whole else (ceil_div(depth, SUM_STRETCH.value), 128)
+    rows, depths = size_argument(problem.m, 1 if along_k else vector), size_argument(depth, vector if along_k else 1)
+    extent = Extent(rows, Integer(count), depths, Integer(1), Integer(1))
+    spec = PointerSpec(tile_m, 1, **spec_fields(problem, False), tile_k=256 if whole else SUM_STRETCH.value)
+    arguments = matrix_argument(source), matrix_argument(target), extent, stretch, spec
+    return launch_of(problem.device, "passes.sum_rows", arguments, count * ceil_div(problem.m, tile_m), warps=4)
 
 
 def pack_launch(problem: Problem, staged: Staged) -> Launch:

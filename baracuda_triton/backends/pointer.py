@@ -128,8 +128,8 @@ def obstacle(loop: MainLoop) -> str | None:
     mma_m, mma_n = config.mma_shape
     if not are_powers_of_two(mma_m, mma_n, config.tile_k, config.warps) or config.pingpong or config.warps > 16:
         return "its tile and warps must be powers of two, and it has no ping-pong"
-    if config.cluster_size > 1 or config.stream_k:
-        return "it has no clusters, and no stream-K"
+    if config.cluster_size > 1:
+        return "it has no clusters"
     if max(mma_m, mma_n) > 256 or mma_m * mma_n > 8192 * config.warps or config.tile_k > 512 * problem.a_kind.packing:
         return "the tile is too large"
     if mma_m * (config.tile_k if mma_n == 1 else mma_n) * problem.arithmetic.accumulator.itemsize >= 4 * _REGISTERS:
@@ -161,7 +161,7 @@ def shared_memory(loop: MainLoop) -> int:
     return loop.config.stages * stage_bytes(loop) + BOOKKEEPING_BYTES
 
 
-def scratch_bytes(loop: MainLoop) -> int:
+def scratch_bytes(problem: Problem) -> int:
     return 0
 
 

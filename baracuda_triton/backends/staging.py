@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..kernels.parameters import MAXIMA
+from ..kernels.parameters import MAXIMA, SUM_STRETCH
 from ..problem import ALIGNMENT, Grouping, Layout, Problem, ceil_div, round_up
 from ..runtime.launch import Place
 from ..runtime.tracing import if_at_most
@@ -113,7 +113,7 @@ def prefers_k_major(problem: Problem, config: Config, x: Multiplicand) -> bool:
 
 def packed(problem: Problem, config: Config, x: Multiplicand, kind: ElementKind) -> Staged | None:
     """A copy as `kind`, or in parts for split f32. None where there can be none."""
-    if problem.grouping is Grouping.POINTER_ARRAY or not problem.k:
+    if problem.grouping is Grouping.POINTER_ARRAY or not problem.k or (problem.parts and x.name == "b"):
         return None
     depth, planes = ceil_div(problem.k, kind.packing), 1
     if problem.split_f32 and config.pack:
@@ -146,3 +146,10 @@ def partial_sums(problem: Problem) -> Layout:
     if problem.grouping is not Grouping.NONE:
         return Layout(dtype, leading, 1, 0, one)
     return Layout(dtype, leading, 1, one, problem.batch * one)
+
+
+def partial_row_sums(problem: Problem) -> tuple[Layout, int]:
+    """How the sums of A's rows lie in the workspace, a column for each stretch of K; and their bytes."""
+    layout = Layout(problem.arithmetic.accumulator, 1, round_up(problem.m, 4))
+    nbytes = layout.dtype.itemsize * layout.col_stride * ceil_div(problem.k, SUM_STRETCH.value)
+    return layout, round_up(nbytes, REGION_ALIGNMENT) if problem.row_sums else 0

@@ -2,14 +2,15 @@
 
 import functools
 from dataclasses import replace
+from typing import Any
 
 import torch
 
-from ..kernels.parameters import MOST_STAGES, PointerArrays, StreamK
-from ..problem import SIZE_LIMIT, Grouping, Problem, ceil_div, round_up
-from ..problem.operands import CACHE_LINE, VECTORS
-from ..runtime.launch import Address, Descriptor, Integer, Launch, Place
-from ..runtime.tracing import if_at_most, minimum
+from ..kernels.parameters import MOST_STAGES, SUM_STRETCH, Part, PointerArrays
+from ..problem import SIZE_LIMIT, Grouping, Problem
+from ..problem.operands import VECTORS
+from ..runtime.launch import Address, Descriptor, Launch, Place
+from ..runtime.tracing import minimum
 from ..types import ArchSku, ElementKind
 from .arguments import (
     INSTRUCTIONS,
@@ -19,21 +20,23 @@ from .arguments import (
     in_slices,
     input_matrices,
     launch_of,
+    matrix_argument,
+    part_starts,
+    parts_of,
     pdl_argument,
     spec_fields,
 )
 from .config import Config, are_powers_of_two, may_overflow, parse_tiles, promotes, slice_count, step_depth, tile_count
 from .epilogue import Results, store_vector
 from .interface import Prior, Traits
-from .staging import REGION_ALIGNMENT, MainLoop, Multiplicand, Staged, packed, reads_vectors
-from .tma_geometry import TmaSpec, buffer_bytes, descriptor_argument, geometry, shared_bytes
+from .staging import MainLoop, Multiplicand, Staged, packed, reads_vectors
+from .tma_geometry import LARGEST_STRIDE, TmaSpec, buffer_bytes, descriptor_argument, geometry, shared_bytes
 
 ARCH = ArchSku.SM90A
 PACKS_AS_NEEDED = True
 PRIOR = Prior(start_us=2.0, mma_slowdown=1, fetches_outside=True)
 
 _DESCRIPTOR_BYTES = 128
-_LARGEST_STRIDE = 2**34  # bytes
 _PREFETCH_OF_LARGE_OPERANDS = 3_000_000  # what memory delivers between two kernels
 _STREAMED_RESULTS = 100_000_000  # twice L2: they cannot stay there, and would only push the operands out
 _HELD_REGISTERS = 176  # of a thread's 232, for accumulators and vectors
@@ -45,7 +48,7 @@ _THROUGH_REGISTERS = 0.1  # as a misfit
 _LARGE = """
     128x256x128/8/4 256x128x128/8/4/swap 128x192x128/8/4/pingpong 128x128x128/8/6/pingpong 64x256x128/8/4/pingpong
     128x256x128/8/4/cluster2x1x1 128x224x128/8/4/cluster2x1x1 224x128x128/8/4/swap/cluster1x2x1
-    208x128x128/8/4/swap/cluster1x2x1
+    208x128x128/8/4/swap/cluster1x2x1 192x128x128/8/4/swap/pingpong/cluster1x2x1
 """
 # These leave registers to promote their accumulators.
 _SMALLER = """
@@ -65,7 +68,8 @@ _FINER = """
     80x64x128/4/11/swap 64x48x128/4/15 48x64x128/4/15/swap 32x64x128/4/16/swap 16x64x128/4/20/swap 64x16x256/4/10
     64x32x256/4/4 16x64x256/4/5/swap/cluster1x1x2 16x64x256/4/5/swap/cluster1x1x8 32x64x256/4/4/swap/cluster1x1x4
     64x16x256/4/5/cluster1x1x2 64x32x256/4/4/cluster1x1x4 64x64x128/4/12/cluster1x1x4 64x128x128/4/7/cluster1x1x2
-    64x128x128/4/7/cluster1x1x4
+    64x128x128/4/7/cluster1x1x4 160x256x128/8/3/swap/cluster2x1x1 144x256x128/8/3/swap/cluster2x1x1
+    256x160x128/8/3/cluster1x2x1 256x144x128/8/3/cluster1x2x1 128x128x128/8/5/pingpong/cluster1x2x1
 """
 _FEW = "128x256x128/8/4 128x192x128/8/4 128x128x128/8/6 64x64x128/4/6"
 _IN_PARTS = """
@@ -115,7 +119,7 @@ def _reads(problem: Problem, x: Multiplicand, in_registers: bool = False) -> boo
     layout, size = x.layout, x.layout.dtype.itemsize
     if (x.kind.packing > 1 and not problem.weight_only) or not reads_vectors(problem, x):
         return False
-    if not (layout.row_stride and layout.col_stride) or any(x >= _LARGEST_STRIDE // size for x in layout.strides):
+    if not (layout.row_stride and layout.col_stride) or any(x >= LARGEST_STRIDE // size for x in layout.strides):
         return False
     if problem.grouping is Grouping.POINTER_ARRAY:  # descriptors made on the device neither round nor read bytes as fp8
         return x.k_major and size == 2
@@ -141,10 +145,6 @@ def obstacle(loop: MainLoop) -> str | None:
         return "clusters are for plain and batched products on tensor cores"
     if config.cluster_k > 1 and (config.pingpong or config.split > 1):
         return "a cluster that splits K takes neither ping-pong nor a further split"
-    if config.stream_k and (
-        problem.grouping is not Grouping.NONE or config.split * config.cluster_k > 1 or loop.in_parts or loop.is_f16x3
-    ):
-        return "stream-K is for plain and batched products, with no other split"
     if loop.is_f16x3 and (config.pingpong or config.cluster_k > 1):
         return "f16x3 takes neither ping-pong nor a split of K"
     spec = geometry(loop)
@@ -163,8 +163,7 @@ def obstacle(loop: MainLoop) -> str | None:
         return "the accumulators would not fit in registers"
     if problem.gated and (config.swap or mma_n % (32 if spec.b_k_major else 128)):
         return "gate and up must lie in one thread's registers, and each be whole boxes of B"
-    in_array = problem.grouping is Grouping.POINTER_ARRAY
-    if problem.preactivation and (problem.preactivation.dtype != problem.d.dtype or in_array):
+    if problem.preactivation and (problem.preactivation.dtype != problem.d.dtype or scratch_bytes(problem)):
         return "both results must have one type, and a pointer array has one result"
     return None
 
@@ -175,8 +174,6 @@ def size_obstacle(loop: MainLoop) -> str | None:
         return "K is empty, or its sum could overflow"
     if max(problem.m, problem.n, problem.k, tile_count(problem, config)) >= SIZE_LIMIT // 2:
         return "its coordinates need sizes, and a number of tiles, below 2^30"
-    if config.stream_k and 6 * problem.device.sm_count * ceil_div(problem.k, config.tile_k) >= SIZE_LIMIT:
-        return "stream-K would have 2^31 steps or more"
     return None
 
 
@@ -184,28 +181,9 @@ def shared_memory(loop: MainLoop) -> int:
     return shared_bytes(loop, geometry(loop))
 
 
-def scratch_bytes(loop: MainLoop) -> int:
-    """Stream-K's slots, or a pointer array's descriptors for any tile; with room to align them."""
-    problem = loop.problem
-    if loop.config.stream_k:
-        spec = geometry(loop)
-        return round_up(_most_blocks(loop, spec) * 4 * spec.parts * spec.slot_bytes + CACHE_LINE, REGION_ALIGNMENT)
+def scratch_bytes(problem: Problem) -> int:
+    """For any tile, with room to align the descriptors."""
     return 4 * _DESCRIPTOR_BYTES * (2 * problem.device.sm_count + 1) * (problem.grouping is Grouping.POINTER_ARRAY)
-
-
-def _most_blocks(loop: MainLoop, spec: TmaSpec) -> int:
-    return _blocks_per_sm(loop, spec) * loop.problem.device.sms_for(spec.cluster_size)
-
-
-def _shares(loop: MainLoop, blocks: int) -> StreamK:
-    """A last wave that is not full is shared out together with a full one, so that most tiles have two parts."""
-    problem, config = loop.problem, loop.config
-    tiles, clusters = tile_count(problem, config) // config.cluster_size, blocks // config.cluster_size
-    last = tiles % clusters
-    shared = if_at_most(tiles, clusters - 1, 0 if config.pingpong else tiles, if_at_most(last, 0, 0, clusters + last))
-    steps = ceil_div(shared * ceil_div(loop.a.read.depth, config.tile_k), clusters)
-    slots = Address(Place("workspace", loop.a.nbytes + loop.b.nbytes), torch.uint8, aligned=False)
-    return StreamK(Integer(shared), Integer(if_at_most(steps, 0, 1, steps)), slots)
 
 
 def _blocks_per_sm(loop: MainLoop, spec: TmaSpec) -> int:
@@ -219,23 +197,20 @@ def traits(loop: MainLoop) -> Traits:
     surplus = -spec.mma_n % 64 if not spec.rhs_k_major and spec.mma_n > 32 else 0  # that whole boxes fetch
     transposes = spec.via_registers and not loop.problem.weight_only
     misfit = surplus / (spec.tile_m + spec.tile_n) + _THROUGH_REGISTERS * transposes
-    return Traits(
-        loop.step_bytes(spec.tile_m, spec.tile_n),
-        resident,
-        single_stores * (1 if spec.by_rows else _BY_ELEMENT),
-        misfit,
-    )
+    stores = single_stores * (1 if spec.by_rows else _BY_ELEMENT)
+    has_registers = spec.mma_m * spec.mma_n <= 128 * 128
+    column_major = loop.problem.a.dtype.itemsize == 2 and not (spec.a_k_major or spec.swap)
+    sums_rows = column_major and has_registers and spec.tile_k == SUM_STRETCH.value
+    return Traits(loop.step_bytes(spec.tile_m, spec.tile_n), resident, stores, misfit, sums_rows=sums_rows)
 
 
 def launch(loop: MainLoop, results: Results, promote: bool) -> Launch:
     problem, config, a, b = loop.problem, loop.config, loop.a.read, loop.b.read
     a_matrix, b_matrix = input_matrices(loop)
     spec = geometry(loop)
-    # Whether a warp group has registers for all that its epilogue loads. C never fits.
-    vectors = results.operands.keys() & VECTORS
-    together = (
-        "c" not in results.operands and not results.roots and (max(spec.mma_m, spec.mma_n) <= 128 or len(vectors) <= 1)
-    )
+    # Whether a warp group has registers for all that its epilogue loads. C never fits, unless TMA loads it.
+    vectors, loads_c = results.operands.keys() & VECTORS, "c" in results.operands and not spec.c_stages
+    together = not (loads_c or results.roots) and (max(spec.mma_m, spec.mma_n) <= 128 or len(vectors) <= 1)
     spec = replace(
         spec,
         **spec_fields(problem, results.gated, config.split),
@@ -248,23 +223,26 @@ def launch(loop: MainLoop, results: Results, promote: bool) -> Launch:
         loads_together=together,
     )
     in_array = problem.grouping is Grouping.POINTER_ARRAY
-    blocks = _most_blocks(loop, spec)
-    extent = in_slices(extent_of(problem, results.d, results.width, a.depth), loop)
-    if config.stream_k:
-        extent = extent._replace(stream_k=_shares(loop, blocks))
-    elif config.cluster_k > 1:  # it has one inbox, so takes one tile
+    blocks = _blocks_per_sm(loop, spec) * problem.device.sms_for(config.cluster_size)
+    if config.cluster_k > 1:  # it has one inbox, so takes one tile
         blocks = tile_count(problem, config)
     elif not in_array:  # whose sizes are only hints
         blocks = minimum(blocks, tile_count(problem, config))
-    targets = tuple(_target(loop, results, name, up, spec.d_block) for name, up in results.outputs)
+    targets = tuple(_target(loop, results, name, up, spec.d_block)[0] for name, up in results.outputs)
+    later_d = _target(loop, results, "d", False, spec.d_block)[1:]
+    first_b, *later_b = _sources(problem, b, spec.b_block, spec.lhs_lines if spec.swap else spec.rhs_lines)
     arguments = (
-        _source(problem, a, spec.a_block, spec.rhs_lines if spec.swap else spec.lhs_lines),
-        _source(problem, b, spec.b_block, spec.lhs_lines if spec.swap else spec.rhs_lines),
+        _sources(problem, a, spec.a_block, spec.rhs_lines if spec.swap else spec.lhs_lines)[0],
+        first_b,
+        tuple(map(Part, part_starts(problem), later_b)),
+        _addends(problem, spec),
         PointerArrays(Address(Place("workspace"), torch.uint8, True), a_matrix, b_matrix) if in_array else None,
         block_scales(problem),
-        extent,
-        results.epilogue(staged=True),
+        in_slices(extent_of(problem, results.d, results.width, a.depth), loop),
+        results.epilogue(staged=True, stages_c=spec.c_stages > 0),
         targets,
+        tuple(map(Part, part_starts(problem), later_d)),
+        results.row_sums and matrix_argument(results.row_sums),
         pdl_argument(loop, blocks, _PREFETCH_OF_LARGE_OPERANDS),
         spec,
     )
@@ -297,26 +275,42 @@ def _holds_vectors(problem: Problem, spec: TmaSpec) -> bool:
     return bool(vectors) and plain and registers <= _HELD_REGISTERS
 
 
-def _source(problem: Problem, x: Multiplicand, block: list[int], lines: int) -> Descriptor:
-    layout, shape = (x.layout, (x.rows, x.depth)) if x.k_major else (x.layout.transposed, (x.depth, x.rows))
+def _sources(problem: Problem, x: Multiplicand, block: list[int], lines: int) -> list[Descriptor]:
+    """One for each part."""
+    rows = problem.width if x.name == "b" and problem.parts else x.rows
+    layout, shape = (x.layout, (rows, x.depth)) if x.k_major else (x.layout.transposed, (x.depth, rows))
     if problem.weight_only and layout.dtype.itemsize == 1:
         layout = layout._replace(dtype=torch.int8 if x.kind is ElementKind.S8 else torch.uint8)
     elif not layout.dtype.is_floating_point:
         layout = layout._replace(dtype=torch.float8_e4m3fn)  # until the instruction is replaced
     located = Located(layout, x.place, problem.grouping is Grouping.POINTER_ARRAY)
     ragged = problem.grouping is Grouping.DEPTH
-    view = descriptor_argument(located, (problem.outer, problem.batch, *shape), block, ragged)
-    return replace(view, lines=lines * x.k_major, round_tf32=x.kind is ElementKind.F32)
+    views = _descriptors(problem, located, problem.outer, shape, block, ragged)
+    return [replace(view, lines=lines * x.k_major, round_tf32=x.kind is ElementKind.F32) for view in views]
 
 
-def _target(loop: MainLoop, results: Results, name: str, up: bool, block: list[int]) -> Descriptor | None:
-    """None where TMA cannot store that output."""
+def _addends(problem: Problem, spec: TmaSpec) -> tuple[Descriptor, ...]:
+    shape = problem.outer, problem.batch, problem.m, problem.n
+    places = (Place("c", half * problem.n * spec.d_size) for half in range(spec.c_halves if spec.c_stages else 0))
+    return tuple(descriptor_argument(Located(problem.c, place), shape, spec.c_block, False) for place in places)
+
+
+def _target(loop: MainLoop, results: Results, name: str, up: bool, block: list[int]) -> list[Any]:
+    """A descriptor for each part, or one None where TMA cannot store that output."""
     problem, (layout, place, in_array) = loop.problem, results.operands[name]
     ragged, size = problem.grouping is Grouping.ROWS, layout.dtype.itemsize
     if results.store_vector(name) == 1 or (ragged and layout.batch_stride):
-        return None
+        return [None]
     if size == 1 and layout.dtype.is_floating_point:
         layout = layout._replace(dtype=torch.uint8)  # the epilogue writes fp8 as bytes
-    shape = (problem.outer * slice_count(problem, loop.config), problem.batch, problem.m, results.width)
+    outer = problem.outer * slice_count(problem, loop.config)
     located = Located(layout, place.shifted(results.width * size) if up else place, in_array)
-    return descriptor_argument(located, shape, block, ragged)
+    return _descriptors(problem, located, outer, (problem.m, results.width), block, ragged)
+
+
+def _descriptors(
+    problem: Problem, located: Located, outer: int, shape: tuple[int, int], block: list[int], ragged: bool
+) -> list[Descriptor]:
+    parts = parts_of(problem, located)
+    batches = problem.parts if len(parts) > 1 and not problem.gated else [problem.batch] * len(parts)
+    return [descriptor_argument(x, (outer, n, *shape), block, ragged) for x, n in zip(parts, batches, strict=True)]

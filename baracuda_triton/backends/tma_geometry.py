@@ -2,16 +2,20 @@
 
 from dataclasses import dataclass, replace
 
-from ..kernels.parameters import BARRIER_BYTES, RAGGED_ROWS, Spec
+import torch
+
+from ..kernels.parameters import BARRIER_BYTES, MOST_C_STAGES, RAGGED_ROWS, Spec
 from ..problem import ALIGNMENT, Grouping, ceil_div, round_up
-from ..problem.operands import CACHE_LINE
 from ..runtime.launch import Descriptor, Place
 from ..types import ActivationKind, ElementKind
 from .arguments import Located
 from .epilogue import store_vector
 from .staging import MainLoop
 
-_SWIZZLE = 128  # bytes
+LARGEST_STRIDE = 2**34  # bytes
+_SWIZZLE = 128
+_STAGED_TYPES = (torch.float16, torch.bfloat16, torch.float32)
+_LONG_ACTIVATIONS = (ActivationKind.GELU, ActivationKind.TANH)
 
 
 @dataclass(frozen=True)
@@ -20,7 +24,6 @@ class TmaSpec(Spec):
     stages: int = 0
     swap: bool = False
     pingpong: bool = False
-    stream_k: bool = False
     consumers: int = 0  # warp groups that multiply
     a_k_major: bool = True
     b_k_major: bool = True
@@ -39,6 +42,8 @@ class TmaSpec(Spec):
     # The epilogue's loads come as early as registers allow: before the main loop, together after it, or by subtile.
     early_vectors: bool = False
     loads_together: bool = False
+    c_stages: int = 0  # in each consumer's ring of C's subtiles, if TMA loads those
+    c_halves: int = 1
 
     @property
     def parts(self) -> int:
@@ -133,11 +138,6 @@ class TmaSpec(Spec):
         return self.d_block[2] * (self.d_block[3] * self.d_size + ALIGNMENT) * self.by_rows
 
     @property
-    def slot_bytes(self) -> int:
-        """For stream-K: a cache line for a warp's flag, and its accumulators."""
-        return CACHE_LINE + self.mma_m * self.mma_n
-
-    @property
     def threads(self) -> int:
         return 128 * (self.consumers + 1)
 
@@ -157,6 +157,10 @@ class TmaSpec(Spec):
     def d_block(self) -> list[int]:
         return [1, 1, self.subtile, self.mma_m] if self.swap else [1, 1, self.mma_m, self.subtile]
 
+    @property
+    def c_block(self) -> list[int]:
+        return _box(self.d_block, self.d_size)
+
     def _block(self, rows: int, k_major: bool, packing: int = 1) -> list[int]:
         return [1, 1, rows, self.tile_k // packing] if k_major else [1, 1, self.tile_k, rows]
 
@@ -169,12 +173,16 @@ def _box(block: list[int], size: int) -> list[int]:
 def geometry(loop: MainLoop) -> TmaSpec:
     """The fields that decide whether a config fits, and what it costs."""
     problem, config, b = loop.problem, loop.config, loop.b.read
-    gated, looped = problem.gated and loop.is_final, problem.activation is ActivationKind.GELU and loop.is_final
+    gated = problem.gated and loop.is_final
+    looped = loop.is_final and (problem.activation in _LONG_ACTIVATIONS or bool(problem.derivative))
     mma_m, mma_n = config.mma_shape
+    widest = 32 if looped and problem.derivative else 64 if looped else 128  # as registers allow
     # The largest tiles need the shared memory for their stages.
     nbytes = 128 if mma_m * mma_n <= 128 * 128 * (1 if config.pingpong else config.warps // 4) else 64
     unaligned = problem.d.col_stride == 1 and store_vector(problem, problem.d, problem.width) == 1
-    by_rows = loop.is_final and unaligned and not problem.preactivation
+    by_rows = (
+        loop.is_final and unaligned and not (problem.preactivation or problem.parts or problem.derivative == "gated")
+    )
     nbytes *= 1 + by_rows  # it has one buffer in place of two
     width = mma_n // 2 if gated else mma_n
     if config.cluster_k > 1:  # a subtile for each block, if it has whole vectors of D and of the accumulator
@@ -191,22 +199,34 @@ def geometry(loop: MainLoop) -> TmaSpec:
         stages=config.stages,
         swap=config.swap,
         pingpong=config.pingpong,
-        stream_k=config.stream_k,
         consumers=config.warps // 4,
         a_k_major=loop.a.read.k_major,
         b_k_major=b.k_major,
         a_size=loop.a.read.kind.dtype.itemsize,
         b_size=b.kind.dtype.itemsize,
-        subtile=min(width & -width, nbytes // stored_size(loop), 64 if looped else 128),
+        subtile=min(width & -width, nbytes // stored_size(loop), widest),
         ieee=b.kind is ElementKind.F32_STRICT,
         by_rows=by_rows,
         d_size=stored_size(loop),
         loop_subtiles=looped,
+        c_stages=MOST_C_STAGES * _stages_c(loop),
+        c_halves=1 + (problem.derivative == "gated"),
         via_registers=problem.weight_only or (b.kind is ElementKind.F32 and not b.k_major),
     )
+    if spec.c_stages and (spec.subtiles <= 2 or shared_bytes(loop, spec) > problem.device.shared_memory):
+        spec = replace(spec, c_stages=2)
     while spec.subtile * spec.d_size > 64 and shared_bytes(loop, spec) > problem.device.shared_memory:
         spec = replace(spec, subtile=spec.subtile // 2)
     return spec
+
+
+def _stages_c(loop: MainLoop) -> bool:
+    """Whether C is a matrix like D, which TMA can load. A cluster's sum has too few subtiles to gain by it."""
+    problem, c = loop.problem, loop.problem.c
+    plain = loop.is_final and loop.config.cluster_k == 1 and problem.grouping is Grouping.NONE and not problem.gated
+    if not (plain and c and c.row_stride and c.dtype == problem.d.dtype and c.dtype in _STAGED_TYPES):
+        return False
+    return all(store_vector(problem, x, problem.n) > 1 and max(x.strides) < LARGEST_STRIDE // 4 for x in (c, problem.d))
 
 
 def lhs_bytes(loop: MainLoop) -> int:
@@ -215,7 +235,8 @@ def lhs_bytes(loop: MainLoop) -> int:
 
 def buffer_bytes(loop: MainLoop, spec: TmaSpec) -> int:
     ring = spec.stages * lhs_bytes(loop) + spec.rhs_buffers * spec.padded_n * spec.tile_k * spec.rhs_size
-    staging = 2 * spec.consumers * spec.mma_m * spec.subtile * spec.d_size * (not spec.by_rows)
+    subtiles = 2 * (not spec.by_rows) + spec.c_stages * spec.c_halves
+    staging = subtiles * spec.consumers * spec.mma_m * spec.subtile * spec.d_size
     return ring + staging + (256 if loop.problem.grouping is Grouping.POINTER_ARRAY else 16)  # see `Pipeline.stand_in`
 
 

@@ -60,7 +60,7 @@ class DenseSku:
             if type(alpha) is not float or type(beta) is not float:
                 alpha, beta = real("alpha", alpha), real("beta", beta)
             facts = [self, sizes, not beta, None if isinstance(a, Tensor) else current_gpu()]
-            operands = (a, b, c, bias, None, None, None, d, None, workspace)  # in slot order, and the workspace
+            operands = (a, b, c, bias, None, None, None, d, None, None, workspace)  # in slot order, and the workspace
             addresses = locate_all(operands, facts)
             try:
                 call = _calls[tuple(facts)]

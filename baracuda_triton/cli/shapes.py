@@ -35,6 +35,7 @@ _MEANINGS = {
     "activation": "the function applied last",
     "gated": "the N columns are [gate | up]",
     "preactivation": "also store the activation's input, as a training step does",
+    "derivative": "multiply by the activation's derivative instead, as a backward pass does",
 }
 
 

@@ -1,81 +1,114 @@
 """The public functions."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from ..errors import InvalidProblemError, NotSupportedError
 from ..packing import Packed
-from .arguments import check_tensor, of_each_output, of_groups, stored
+from .arguments import Fields, Options, check_tensor, of_each_output, of_groups, stored
 from .autograd import multiply
+from .layers import multiply_layers
 from .lists import multiply_lists
+from .parts import alternate_columns, as_one, interleaved_parts, parts_in, side_by_side
 
 AnyMatrix = Tensor | Packed
 Scale = Tensor | float | None
+Biases = Tensor | tuple[Tensor | None, ...] | None
+Gating = bool | Literal["interleaved"]
 
 
 def gemm(
     a: AnyMatrix,
-    b: AnyMatrix,
+    b: AnyMatrix | tuple[AnyMatrix, ...],
     c: Tensor | None = None,
     *,
-    bias: Tensor | None = None,
+    bias: Biases = None,
     activation: str | None = None,
     alpha: float = 1.0,
     beta: float = 1.0,
     scale_a: Scale = None,
-    scale_b: Scale = None,
-    gated: bool = False,
+    scale_b: Scale | tuple[Scale, ...] = None,
+    gated: Gating = False,
     out_dtype: torch.dtype | None = None,
     precision: str | None = None,
     batch_invariant: bool = False,
     out: Tensor | None = None,
-) -> Tensor:
+) -> Any:
     """`activation(alpha * scale_a * scale_b * (a @ b) + beta * c + bias)`, rounded once.
 
     Args:
-        a, b: shaped and broadcast as for `torch.matmul`, with any strides; or `Packed` along K.
+        a, b: shaped and broadcast as for `torch.matmul`, with any strides; or `Packed` along K. b may be a tuple of
+            matrices, and bias and `scale_b` tuples of as many: gate and up if `gated`, and else each has its result.
         c, bias: broadcast to the result. With `beta=0`, c is not read.
-        activation: None, "relu", "gelu", "gelu_tanh" or "silu".
+        activation: None, the value of an `ActivationKind` such as "gelu", or a registered name.
         scale_a: one value, or one for each row: (..., M, 1).
         scale_b: one value, or one for each column: (N,) or (..., 1, N). For 4-bit weights also (..., K / g, N).
-        gated: the N columns are [gate | up], and the result is `activation(gate) * up`, N / 2 wide.
+        gated: the N columns are [gate | up], and the result is `activation(gate) * up`, N / 2 wide. With
+            "interleaved", gate and up are the even and the odd columns.
         out_dtype: by default the operands' type, bfloat16 for fp8, and int32 for integers with no epilogue.
         precision: "ieee", "tf32", "split" or "f16x3", for float32. None follows torch's `fp32_precision`.
         batch_invariant: a row's bits do not depend on the other rows in the call.
         out: where to write the result. It may overlap the inputs.
     """
     options = (0, None, None, False, activation, gated, out_dtype, precision, batch_invariant)
-    return multiply((a, b, c, bias, scale_a, scale_b, None), alpha, beta, options, out)
+    route = _multiply_parts if type(b) is tuple or type(gated) is str else multiply
+    return route((a, b, c, bias, scale_a, scale_b, None), alpha, beta, options, out)
 
 
 def linear(
     x: AnyMatrix,
-    weight: AnyMatrix,
-    bias: Tensor | None = None,
+    weight: AnyMatrix | tuple[AnyMatrix, ...],
+    bias: Biases = None,
     *,
     c: Tensor | None = None,
     activation: str | None = None,
     alpha: float = 1.0,
     beta: float = 1.0,
     scale_a: Scale = None,
-    scale_b: Scale = None,
-    gated: bool = False,
+    scale_b: Scale | tuple[Scale, ...] = None,
+    gated: Gating = False,
     out_dtype: torch.dtype | None = None,
     precision: str | None = None,
     batch_invariant: bool = False,
     out: Tensor | None = None,
-) -> Tensor:
+) -> Any:
     """`gemm(x, weight.mT, c, bias=bias, ...)`: the weight is N x K, as for `F.linear`.
 
     Scales keep `gemm`'s shapes, and `scale_b` may also be (N, 1).
     """
-    if scale_b is not None:
+    if type(weight) is tuple and type(scale_b) is tuple:
+        scale_b = (*map(of_each_output, scale_b, weight), *scale_b[len(weight) :])
+    elif scale_b is not None:
         scale_b = of_each_output(scale_b, weight)
     options = (0, None, None, True, activation, gated, out_dtype, precision, batch_invariant)
-    return multiply((x, weight, c, bias, scale_a, scale_b, None), alpha, beta, options, out)
+    route = _multiply_parts if type(weight) is tuple or type(gated) is str else multiply
+    return route((x, weight, c, bias, scale_a, scale_b, None), alpha, beta, options, out)
+
+
+def _multiply_parts(tensors: Fields, alpha: float, beta: float, fields: Fields, out: Tensor | None) -> Any:
+    """b is a tuple of matrices, or holds gate and up interleaved."""
+    (a, b, c, bias, scale_a, scale_b, offs), options = tensors, Options(*fields)
+    if type(options.gated) is not str:
+        parts = parts_in(b, bias, scale_b, options.gated)
+    elif options.gated != "interleaved" or type(b) is tuple:
+        raise InvalidProblemError(f"gated is {options.gated!r}; it must be a bool, or 'interleaved' with one matrix")
+    else:
+        parts, options = interleaved_parts((b, bias, scale_b), options.transposed), options._replace(gated=True)
+        n = b.shape[-2 if options.transposed else -1]
+        c = side_by_side(alternate_columns(c, n), n // 2)
+    bare = c is None and scale_a is None and offs is None and out is None and type(alpha) is float and alpha == 1
+    if bare and len(parts) > 1 and (found := multiply_layers(a, parts, options)) is not None:
+        return found
+    if not options.gated and (c is not None or out is not None):
+        raise InvalidProblemError("b is a tuple of matrices that each have a result, so c and out must be None")
+    parts = [as_one(parts, options.transposed)] if options.gated else parts
+    results = [
+        multiply((a, b, c, bias, scale_a, scale_b, offs), alpha, beta, options, out) for b, bias, scale_b in parts
+    ]
+    return results[0] if options.gated else tuple(results)
 
 
 def gemv(
@@ -136,7 +169,7 @@ def grouped_gemm(
     beta: float = 1.0,
     scale_a: Scale | Sequence[Tensor] = None,
     scale_b: Scale | Sequence[Tensor] = None,
-    gated: bool = False,
+    gated: Gating = False,
     out_dtype: torch.dtype | None = None,
     precision: str | None = None,
     batch_invariant: bool = False,
@@ -178,7 +211,8 @@ def grouped_gemm(
     bias, scale_a, scale_b = (
         of_groups(name, x, *sizes) for name, x in (("bias", bias), ("scale_a", scale_a), ("scale_b", scale_b))
     )
-    return multiply((a, b, c, bias, scale_a, scale_b, offs), alpha, beta, options, out)
+    route = _multiply_parts if type(gated) is str else multiply
+    return route((a, b, c, bias, scale_a, scale_b, offs), alpha, beta, options, out)
 
 
 def _tensor(name: str, operand: Any) -> Tensor:

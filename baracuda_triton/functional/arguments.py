@@ -11,9 +11,9 @@ from torch import Tensor
 
 from ..errors import InvalidProblemError, two_readings
 from ..packing import Packed
-from ..problem import DECLARED, PRECISIONS, SCALE_BLOCKS, Operands
+from ..problem import DECLARED, PRECISIONS, SCALE_BLOCKS, Activation, Operands, activation_named
 from ..problem.operands import INPUTS, VECTORS
-from ..types import ActivationKind
+from .activations import ACTIVATIONS
 
 # Warm calls pass plain tuples, of the `INPUTS` and of the fields of `Options`: naming them takes too long.
 Fields = tuple[Any, ...]
@@ -35,8 +35,8 @@ class Options(NamedTuple):
     batch_invariant: bool = False
 
     @property
-    def activation_kind(self) -> ActivationKind | None:
-        return None if self.activation is None else ActivationKind(self.activation)
+    def activation_kind(self) -> Activation | None:
+        return activation_named(self.activation)
 
     @property
     def nonlinear(self) -> bool:
@@ -44,21 +44,17 @@ class Options(NamedTuple):
 
     @property
     def needs_preactivation(self) -> bool:
-        """Whether the gradient needs what the activation was given. ReLU's can be told from its result."""
-        return self.gated or self.activation not in (None, "relu")
+        """Whether the gradient needs what the activation was given, and not just its result."""
+        return self.gated or not (self.activation is None or ACTIVATIONS[self.activation].from_result)
 
-
-_ACTIVATION_NAMES = tuple(kind.value for kind in ActivationKind)
 
 # What `torch.backends.cuda.matmul.fp32_precision` calls, in an eighth of the time.
 precision_switch = torch._C._get_fp32_precision_getter
 
 
 def checked_activation(activation: Any) -> str | None:
-    name = activation.value if isinstance(activation, ActivationKind) else activation
-    if name is not None and name not in _ACTIVATION_NAMES:
-        raise InvalidProblemError(f"activation is {name!r}; it must be None or one of {', '.join(_ACTIVATION_NAMES)}")
-    return name
+    found = activation_named(activation)
+    return None if found is None else found.value
 
 
 def checked_precision(precision: str | None) -> str | None:
@@ -71,6 +67,8 @@ def checked_options(fields: Fields) -> Options:
     options = Options(*fields)
     options = options._replace(activation=checked_activation(options.activation))
     checked_precision(options.precision)
+    if isinstance(options.gated, str):
+        raise InvalidProblemError(f"gated is {options.gated!r}; here it must be True or False")
     if options.out_dtype is not None and not isinstance(options.out_dtype, torch.dtype):
         raise InvalidProblemError(f"out_dtype is {options.out_dtype!r}; it must be None or a torch.dtype")
     return options

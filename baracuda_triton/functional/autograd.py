@@ -25,9 +25,10 @@ from .arguments import (
 from .eager import Purpose, find_call
 from .gradients import Gradients, check_differentiable, inside_groups, refuse_gradient
 from .meta import check_out, signature_of
-from .modes import autocast, is_autocasting, is_differentiating, is_eager, is_watched, without_autocast
+from .modes import autocast, has_saved_hooks, is_autocasting, is_differentiating, is_eager, is_watched, without_autocast
 
 _PRECISION = Options._fields.index("precision")
+_OFFER = "baracuda_offer"  # see `offer_derivative`
 _is_grad_enabled = torch.is_grad_enabled
 _keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 
@@ -49,7 +50,8 @@ def multiply(
             # Gradients go straight to what autocast was given, with no cast on the way.
             gradients = call.gradients if tensors is uncast else call.gradients.before_autocast(uncast)
             recipe = tensors, alpha, beta, gradients, True, call.run, addresses
-            results = _record(*uncast[: len(DIFFERENTIABLE)], recipe)
+            source = _source_of(*tensors[:2]) if hasattr(uncast[0].grad_fn, _OFFER) else ()
+            results = _record(*uncast[: len(DIFFERENTIABLE)], *source, recipe)
             return results[0] if call.wide else results
         if out is None:
             return call.run(addresses, alpha, beta)
@@ -106,25 +108,70 @@ def _of_nested(operands: Tensors, alpha: float, beta: float, options: Fields) ->
     return torch.nested.as_nested_tensor([y.unflatten(0, x.shape[:-1]) for x, y in zip(members, results, strict=True)])
 
 
+def direct_for(grad: Tensor) -> Any:
+    """A way to launch a backward pass's products that nothing records; None if they must go through `multiply`."""
+    return None if _is_grad_enabled() or is_watched() or (grad.itemsize > 2 and is_autocasting()) else run_directly
+
+
+def run_directly(tensors: Fields, alpha: float, options: Fields, purpose: Purpose, view: View = "") -> Any:
+    """None unless they are plain tensors that need no copy."""
+    found = find_call(tensors, alpha, 1.0, options, purpose, view)
+    return found and found[0].run(found[1], alpha, 1.0)
+
+
+def offer_derivative(ctx: Any, gradients: Gradients) -> None:
+    """For a node whose second result is its preactivation, and the first tensor that it saves.
+
+    A product of its first result takes that as an input too. Its backward pass can then apply the derivative in an
+    epilogue, and pass on the preactivation's gradient in place of the result's.
+    """
+    if gradients.derives and not has_saved_hooks():
+        setattr(ctx, _OFFER, gradients)
+
+
+def _source_of(a: Tensor, b: Tensor) -> Fields:
+    """The preactivation that a's node offers. a must be saved, for b's gradient, so that its hooks can be seen."""
+    if a.output_nr or not b.requires_grad or has_saved_hooks():
+        return ()
+    try:
+        return a.grad_fn.saved_tensors[:1]  # type: ignore[union-attr]
+    except (AttributeError, RuntimeError):  # a was cast, or its node has run and let go of them
+        return ()
+
+
+def _is_unobserved(a: Tensor) -> bool:
+    """Whether nothing can ask for its gradient: no hook, and no backward pass that names its inputs."""
+    return not (a._backward_hooks or a.retains_grad) and torch.autograd._is_checkpoint_valid()
+
+
 class Product(torch.autograd.Function):
     """The autograd node of both eager calls and the operators. The preactivation, if kept, is a second result."""
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:
-        """The differentiable inputs; then, as one tuple: all the inputs, alpha, beta, `Gradients`, whether the
-        preactivation is this node's alone, and `run` with its first argument."""
+        """The differentiable inputs, and a preactivation if one was offered; then, as one tuple: all the inputs, alpha,
+        beta, `Gradients`, whether the preactivation is this node's alone, and `run` with its first argument."""
         tensors, alpha, beta, gradients, owns, run, first = arguments[-1]
         results = run(first, alpha, beta)
         kept = type(results) is tuple
-        x = results[1] if kept else results if gradients.options.activation else None
-        ctx.save_for_backward(x, *gradients.to_save(tensors, ctx.needs_input_grad))
+        x = (
+            results[gradients.options.needs_preactivation]
+            if kept
+            else results
+            if gradients.options.activation
+            else None
+        )
+        offered = arguments[len(DIFFERENTIABLE) : -1]
+        ctx.save_for_backward(x, *offered, *gradients.to_save(tensors, ctx.needs_input_grad))
         ctx.set_materialize_grads(False)
-        ctx.recipe = gradients, alpha, beta, owns and kept
+        ctx.recipe = gradients, alpha, beta, owns and kept, offered and getattr(arguments[0].grad_fn, _OFFER)
+        if owns and kept:
+            offer_derivative(ctx, gradients)
         return results
 
     @staticmethod
     def backward(ctx: Any, of_result: Tensor | None, of_preactivation: Tensor | None = None) -> Any:
-        gradients, alpha, beta, owns = ctx.recipe
+        gradients, alpha, beta, owns, before = ctx.recipe
         x, *saved = ctx.saved_tensors
         grad = of_result
         if x is not None and grad is not None:
@@ -134,7 +181,12 @@ class Product(torch.autograd.Function):
             grad = of_preactivation if grad is None else grad + of_preactivation
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
-        return *gradients.of_inputs(multiply, grad, of_result, saved, (alpha, beta, ctx.needs_input_grad)), None
+        call, direct = (alpha, beta, ctx.needs_input_grad), direct_for(grad)
+        if not before:
+            return *gradients.of_inputs(multiply, grad, of_result, saved, call, direct), None
+        source = (before, saved[0]) if direct and _is_unobserved(saved[1]) else None
+        to_a, *others = gradients.of_inputs(multiply, grad, of_result, saved[1:], call, direct, source)
+        return (None, *others, to_a, None) if source else (to_a, *others, None, None)
 
 
 # `Product.apply` without its preparations for torch.func, which direct calls are never under.

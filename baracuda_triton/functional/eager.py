@@ -37,13 +37,14 @@ from .arguments import (
 )
 from .gradients import Gradients, check_differentiable
 from .layout import NeedsCopyError, TensorMeta, problem_of_tensors
-from .meta import Sizes, check_out, signature_of
+from .meta import Sizes, check_out, derived_shape, signature_of
 
 # What a call is for: its result; that and its preactivation; whatever autograd will need; or only its signature.
-Purpose = Literal["run", "keep", "train", "check"]
+# A backward pass also asks for the sums of A's rows, or for the derivative of the options' activation at c.
+Purpose = Literal["run", "keep", "train", "check", "sum", "derive"]
 Allocator = Callable[[Sizes, Sizes, torch.dtype], Tensor]  # sizes and strides must be exactly `tuple`s
 
-_D, _PREACTIVATION = map(ADDRESS_SLOTS.index, OUTPUTS)
+_D, _PREACTIVATION, _ROW_SUMS = map(ADDRESS_SLOTS.index, OUTPUTS)
 _NO_ADDRESSES = [0] * len(DECLARED)
 _F32 = torch.float32
 _NULL = -1  # among the facts, in place of an alignment
@@ -60,20 +61,22 @@ class Call(NamedTuple):
     allocate: Allocator
     stream: Callable[[], int]
     result: Any  # what `allocate` takes
-    wide: Any  # the same for the preactivation, if it is kept
-    gradients: Gradients | None  # if autograd tracks the call
+    wide: Any  # the same for a second result, if there is one: the preactivation, or the sums
+    wide_slot: int
+    gradients: Any  # its `Gradients`, if autograd tracks the call
     signature: Any  # if that is the call's purpose
     as_given: bool  # the tensors are the operands, with no unpacking or views between
+    later: Fields = ()  # what `allocate` takes for the results of further parts
 
     def run(self, addresses: list[int], alpha: float, beta: float, result: Any = None) -> Any:
-        """The result, with the preactivation if that is kept. A `result` that is given is written in place."""
-        launch, workspace_bytes, _, allocate, stream, form, wide, _, _, _ = self
+        """The result, with the second if there is one. A `result` that is given is written in place."""
+        launch, workspace_bytes, _, allocate, stream, form, wide, wide_slot, _, _, _, _ = self
         if result is None:
             result = allocate(*form)
             addresses[_D] = result.data_ptr()
         if wide:
             result = result, allocate(*wide)
-            addresses[_PREACTIVATION] = result[1].data_ptr()
+            addresses[wide_slot] = result[1].data_ptr()
         if workspace_bytes:
             held = allocate((workspace_bytes,), (1,), torch.uint8)  # once freed, only later work can reuse it
         launch(stream(), workspace_bytes and held.data_ptr(), alpha, beta, addresses)
@@ -81,16 +84,22 @@ class Call(NamedTuple):
 
 
 def find_call(
-    tensors: Fields, alpha: float, beta: float, options: Fields, purpose: Purpose, view: View = ""
+    tensors: Sequence[Any],
+    alpha: float,
+    beta: float,
+    options: Fields,
+    purpose: Purpose,
+    view: View = "",
+    describe: Callable[..., Fields] | None = None,
 ) -> tuple[Call, list[int]] | None:
     """The call and its addresses in slot order; None unless all are plain tensors in memory, packed or not.
 
-    `tensors` are the inputs, and then `out` if there is one.
+    `tensors` are the inputs, and then `out` if there is one; or all the slots, for a caller's own `describe`.
     """
     training = purpose == "train" or (purpose == "check" and torch.is_grad_enabled())
     facts: list[Any] = [options, view, purpose, alpha == 1.0, beta == 0.0, beta == 1.0]
     numbers: list[int] = []
-    addresses = _NO_ADDRESSES.copy()
+    addresses = [0] * len(tensors) if describe else _NO_ADDRESSES.copy()
     try:
         for slot, t in enumerate(tensors):
             if t is None:
@@ -115,18 +124,18 @@ def find_call(
     except (RuntimeError, TypeError):  # a tensor with no strided storage, or an option that cannot be hashed
         return None
     if call is None:
-        interned, describe = _descriptions.get(key[0]) or _descriptions.keep(key[0], (key[0], Traced()))
+        interned, traced = _descriptions.get(key[0]) or _descriptions.keep(key[0], (key[0], Traced()))
         call = False
-        if description := describe(numbers, _describe, tensors, alpha, beta, options, purpose, view):
+        if description := traced(numbers, describe or describe_call, tensors, alpha, beta, options, purpose, view):
             (outline, preference, loops, steps), rest = description
             launch, nbytes = launcher_for(outline, preference) if outline else (_launch_nothing, 0)
             launch = functools.partial(_launch_in_loops, launch, loops, steps) if loops else launch
-            call = Call._make((launch, nbytes, len(tensors) > len(INPUTS) and InPlace(tensors, beta), *rest))
+            call = Call._make((launch, nbytes, len(tensors) == len(INPUTS) + 1 and InPlace(tensors, beta), *rest))
         _calls.keep((interned, key[1]), call)
     return (call, addresses) if call else None
 
 
-def _describe(
+def describe_call(
     numbers: Sequence[int], tensors: Fields, alpha: float, beta: float, fields: Fields, purpose: Purpose, view: View
 ) -> Fields:
     """What to launch, and the later fields of a `Call`; or nothing. It reads only the tensors' facts: their numbers
@@ -146,7 +155,13 @@ def _describe(
     except NeedsCopyError:
         return ()
     as_stored, operands, home = operands, untransposed(operands, options), real.a.device
-    signature = signature_of(operands, alpha, beta, with_precision(options))
+    derived = options
+    if purpose == "derive":
+        options = options._replace(activation=None, gated=False)
+        signature = signature_of(operands._replace(c=None), alpha, beta, with_precision(options))
+        signature = signature._replace(shape=derived_shape(signature, operands.c, derived.gated))
+    else:
+        signature = signature_of(operands, alpha, beta, with_precision(options))
     training = purpose in ("train", "check") and torch.is_grad_enabled()
     tracked = training and any(x.requires_grad for x in real.present().values())
     if tracked:
@@ -163,20 +178,28 @@ def _describe(
     keeps = purpose == "keep" or (tracked and options.needs_preactivation)
     wide = TensorMeta.dense(signature.wide_shape, signature.dtype, home) if keeps else None
     operands = operands._replace(d=functools.reduce(TensorMeta.unsqueeze, added, out or result), preactivation=wide)
+    if purpose == "sum":
+        wide = TensorMeta.dense((signature.m,), signature.dtype, home)
+        operands = operands._replace(row_sums=wide.unsqueeze(-1))
     device = device_for(home)
     planned: Fields = (None,) * 4
     if purpose != "check" and 0 not in signature.shape:
         read = operands._replace(offs=None, c=operands.c if beta else None).present()
         problem, *loops = problem_of_tensors(signature, options, alpha, beta, read)
+        if purpose == "derive":
+            problem = problem.replace(
+                activation=derived.activation_kind, derivative="gated" if derived.gated else "plain"
+            )
         planned = outline_of(problem), PlanPreference(batch_invariant=bool(options.batch_invariant)), *loops
-    results, checked = (result[:3], wide and wide[:3]), signature if purpose == "check" else None
-    return planned, (allocator(device), stream_reader(device), *results, gradients, checked, as_given)
+    results = result[:3], wide and wide[:3], _ROW_SUMS if purpose == "sum" else _PREACTIVATION
+    checked = signature if purpose == "check" else None
+    return planned, (allocator(device), stream_reader(device), *results, gradients, checked, as_given, ())
 
 
 class InPlace:
     """Whether a launch may write straight into `out`, wherever a call's tensors lie."""
 
-    def __init__(self, tensors: Fields, beta: float) -> None:
+    def __init__(self, tensors: Sequence[Any], beta: float) -> None:
         *inputs, out = (None if x is None else Window.of(stored(x)) for x in tensors)
         assert out is not None
         if overlaps_itself(out):

@@ -13,7 +13,7 @@ from ..planner.plan import is_recording
 from ..problem import DECLARED, Grouping, Operands
 from ..problem.operands import DIFFERENTIABLE, INPUTS
 from ..types import ElementKind
-from .activations import ACTIVATIONS, activate, halves
+from .activations import ACTIVATIONS, through_activation
 from .arguments import Fields, Options, Tensors, join_rows
 from .meta import Sizes, grouping_of, is_one, scale_block_of
 from .modes import is_eager
@@ -74,6 +74,7 @@ class Gradients(NamedTuple):
     widens: bool  # f16 to f32
     converts: bool  # the saved operands are scaled, unpacked or cast first
     forms: Any  # of the `DIFFERENTIABLE` operands
+    sums_bias: bool  # the bias's gradient is the sums of the rows of A, in the product that gives b's
 
     @classmethod
     def of(cls, operands: Tensors, alpha: float, options: Options) -> "Gradients":
@@ -87,14 +88,18 @@ class Gradients(NamedTuple):
         converts = scaled or widens or operands.b.dtype != a.dtype or options.out_dtype not in (None, a.dtype)
         for_b = Options(precision="tf32" if widens else options.precision)
         for_a = for_b._replace(transposed=not options.transposed, batch_invariant=options.batch_invariant)
-        return cls(options, for_a, for_b, grouping_of(operands), widens, converts, forms)
+        by_rows = options.transposed and len(forms.b.shape) == 2 and not (forms.b.column_major or converts)
+        sums_bias = by_rows and operands.offs is None and forms.bias[:2] == (forms.b.shape[:1], forms.b.dtype)
+        return cls(options, for_a, for_b, grouping_of(operands), widens, converts, forms, sums_bias)
 
     def before_autocast(self, uncast: Fields) -> "Gradients":
         """With f32 results for the inputs that were f32."""
         a, b, _, bias = (x is not None and x.dtype is torch.float32 for x in uncast[: len(DIFFERENTIABLE)])
         forms = self.forms._replace(bias=self.forms.bias._replace(dtype=torch.float32)) if bias else self.forms
         for_a, for_b = _with_f32_result(self.options_for_a, a), _with_f32_result(self.options_for_b, b)
-        return Gradients(self.options, for_a, for_b, self.grouping, self.widens, self.converts, forms)
+        return Gradients(
+            self.options, for_a, for_b, self.grouping, self.widens, self.converts, forms, self.sums_bias and b == bias
+        )
 
     @staticmethod
     def to_save(tensors: Fields, wanted: Sequence[bool]) -> Fields:
@@ -102,47 +107,73 @@ class Gradients(NamedTuple):
         a, b = tensors[0] if wanted[1] else None, tensors[1] if wanted[0] else None
         return a, b, *tensors[len(DIFFERENTIABLE) : len(INPUTS)]
 
-    def of_inputs(self, multiply: Multiply, grad: Tensor, of_result: Any, saved: Fields, call: Fields) -> Fields:
+    def of_inputs(
+        self,
+        multiply: Multiply,
+        grad: Tensor,
+        of_result: Any,
+        saved: Sequence[Any],
+        call: Fields,
+        direct: Multiply | None = None,
+        source: "tuple[Gradients, Tensor] | None" = None,
+        so_far: Tensor | None = None,
+    ) -> Fields:
         """The gradients of the `DIFFERENTIABLE` inputs, from that of the preactivation and that of the result.
 
-        `call` is alpha, beta, and whether each gradient is wanted.
+        `call` is alpha, beta, and whether each gradient is wanted. If a is the result of `source`, which is a product
+        and what it kept, then that one's preactivation stands for a. a's gradient is added to `so_far`.
         """
-        (alpha, beta, wanted), offs, forms, transposed = call, saved[-1], self.forms, self.options.transposed
+        (alpha, beta, wanted), offs, forms = call, saved[-1], self.forms
         if 0 in grad.stride():  # as `sum` leaves it; no fast kernel reads that
             grad = grad.contiguous()
         for_a, for_b = self.factors(grad, saved)
-        to_bias = self.of_bias(multiply, grad, offs) if wanted[3] else None  # first, for its scratch memory
-        to_a = to_b = None
-        if for_a:
-            (x, b), form = for_a, forms.a
-            if form.column_major or (offs is None and len(forms.b.shape) > 2 and x.shape[:-2] != form.shape[:-2]):
-                to_a = self._summed(multiply, x.mT, b if transposed else b.mT, form, offs, alpha)
-            else:
-                to_a = multiply((x, b, *_NO_TERMS, offs), alpha, 1.0, self.options_for_a)
-        if for_b:
+        to_a = to_b = to_bias = None
+        if direct and for_b and wanted[3] and self.sums_bias and grad.numel():
+            both = direct((*for_b, *_NO_TERMS, None), alpha, self.options_for_b, "sum", "summed")
+            to_b, to_bias = both or (None, None)
+        if wanted[3] and to_bias is None:
+            to_bias = self.of_bias(multiply, grad, offs)  # first, for its scratch memory
+        if for_b and to_b is None:
             to_b = self._summed(multiply, *for_b, forms.b, offs, alpha)
+        if for_a:
+            to_a = self._of_a(multiply, for_a, offs, alpha, direct, source, so_far)
         to_c = self.of_c(grad, beta, offs, of_result) if wanted[2] else None
         return to_a, to_b, to_c, to_bias
 
+    def _of_a(
+        self, multiply: Multiply, factors: Pair, offs: Any, alpha: float, direct: Any, source: Any, so_far: Any
+    ) -> Tensor:
+        (grad, b), form, options = factors, self.forms.a, self.options_for_a
+        if form.column_major or (offs is None and len(self.forms.b.shape) > 2 and grad.shape[:-2] != form.shape[:-2]):
+            to_a = self._summed(multiply, grad.mT, b if self.options.transposed else b.mT, form, offs, alpha)
+            to_a = to_a if so_far is None else to_a + so_far
+        else:
+            if direct and source and offs is None and source[0].derives and grad.dtype is source[1].dtype:
+                derived = _with_activation(options, source[0].options)
+                if (found := direct((grad, b, source[1], *_NO_TERMS[1:], None), alpha, derived, "derive")) is not None:
+                    return found
+            tensors = (grad, b, so_far, *_NO_TERMS[1:], offs)
+            to_a = direct and direct(tensors, alpha, options, "run")
+            to_a = multiply(tensors, alpha, 1.0, options) if to_a is None else to_a
+        return source[0].through_activation(to_a.to(source[1].dtype), source[1]) if source else to_a
+
+    @property
+    def derives(self) -> bool:
+        """Whether a kernel can take the activation's derivative at what is kept. ReLU's is the same at its result."""
+        options = self.options
+        kept = options.needs_preactivation or options.activation == "relu"
+        return kept and self.grouping is Grouping.NONE and not self.widens
+
     def through_activation(self, grad: Tensor, x: Tensor, in_place: bool = False) -> Tensor:
-        """The gradient of the preactivation `x`. `in_place` writes it over `x`."""
+        """The gradient of the preactivation. `x` is that, or the result where that will do. See `activations`."""
         if self.widens:
             grad, x, in_place = grad.float(), x.float(), False
-        if torch.is_grad_enabled():  # a higher order: not every fused derivative of torch's has one itself
-            result = activate(x, self.options.activation, self.options.gated)
-            return torch.autograd.grad(result, x, grad, create_graph=True)[0]
-        forward, backward = ACTIVATIONS[self.options.activation]
-        if not self.options.gated:
-            return backward(grad, x, grad_input=x) if in_place else backward(grad, x)
-        gate, up = halves(x)
-        if not in_place:
-            return torch.cat([backward(grad * up, gate), grad * forward(gate)], dim=-1)
-        to_activation = grad * up
-        torch.mul(grad, forward(gate), out=up)
-        backward(to_activation, gate, grad_input=gate)
-        return x
+        activation, gated = self.options.activation, self.options.gated
+        if not gated and (from_result := ACTIVATIONS[activation].from_result):
+            return from_result(grad, x)
+        return through_activation(grad, x, activation, gated, in_place)
 
-    def factors(self, grad: Tensor, saved: Fields) -> tuple[Pair | None, Pair | None]:
+    def factors(self, grad: Tensor, saved: Sequence[Any]) -> tuple[Pair | None, Pair | None]:
         """For a's gradient, the result's and b as it is stored; for b's, (x, y) such that it is `x.mT @ y`.
 
         None where it is not wanted.
@@ -214,6 +245,11 @@ class Gradients(NamedTuple):
 @functools.cache
 def _with_f32_result(options: Options, wanted: bool) -> Options:
     return options._replace(out_dtype=torch.float32) if wanted else options
+
+
+@functools.cache
+def _with_activation(options: Options, other: Options) -> Options:
+    return options._replace(activation=other.activation, gated=other.gated)
 
 
 def inside_groups(result: Tensor, offs: Tensor | None, grouping: Grouping) -> Tensor | None:

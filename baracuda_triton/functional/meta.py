@@ -72,6 +72,16 @@ def signature_of_operator(arguments: Fields) -> Signature:
     return signature_of(untransposed(operands, options), alpha, beta, checked_options(options))
 
 
+def derived_shape(signature: Signature, x: Any, gated: bool) -> Sizes:
+    """That of the gradient of `x`, where the product is the gradient of x's activation."""
+    shape = (*signature.shape[:-1], signature.n * (1 + gated))
+    if tuple(x.shape) != shape or x.dtype != signature.dtype:
+        raise InvalidProblemError(
+            f"the activation's input is {x.dtype} {tuple(x.shape)}; it must be {signature.dtype} {shape}"
+        )
+    return shape
+
+
 def grouping_of(operands: Tensors) -> Grouping:
     if operands.offs is None:
         return Grouping.NONE

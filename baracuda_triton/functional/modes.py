@@ -38,6 +38,11 @@ def is_watched() -> bool:
     )
 
 
+def has_saved_hooks() -> bool:
+    """Whether something packs the tensors that are saved for a backward pass, as checkpointing does."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def is_eager(x: Tensor) -> bool:
     """Whether it is a plain tensor in memory, whose operators nobody watches."""
     return type(x) is Tensor and not is_watched() and torch._C._has_storage(x)

@@ -9,16 +9,9 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node, map_arg
 
 from ..functional.activations import FORMULA_OPERATORS, activations_giving, probe
-from .graph import CAST, COPIES, RESHAPES, are_equal, aten, chain, is_contiguous, only_user, readers, value
+from .graph import CAST, COPIES, RESHAPES, Step, are_equal, aten, chain, is_contiguous, only_user, readers, value
 
 _IN_FORMULAS = [getattr(aten, name) for name in FORMULA_OPERATORS]
-
-
-class Step(NamedTuple):
-    """Where some operators end, and the last reshape among them."""
-
-    end: Node
-    reshape: Node | None
 
 
 class Sum(NamedTuple):
@@ -36,7 +29,7 @@ class Activation(NamedTuple):
 
 def find_sum(product: Node, start: Step) -> Sum | None:
     """A bias; or a residual that is ready when the product starts, so that no operand has to wait for it."""
-    before = _after_reshapes(start)
+    before = after_reshapes(start)
     add = only_user(before.end)
     if not add or add.target is not aten.add.Tensor or add.kwargs or add.args[0] is add.args[1]:
         return None
@@ -55,7 +48,7 @@ def find_sum(product: Node, start: Step) -> Sum | None:
 
 def find_activation(product: Node, start: Step) -> Activation | None:
     """One that saves a kernel. Inductor fuses any other with its elementwise neighbours for nothing."""
-    found = _find_gating(product, start) or next((x for x in _formulas(start) if x.name), None)
+    found = _find_gating(product, start) or next((x for x in formulas(start) if x.name), None)
     if found and all(torch.Tag.pointwise in getattr(x.target, "tags", ()) for x in readers(found.step.end)):
         return None
     return found
@@ -70,12 +63,12 @@ def find_widening(start: Step) -> list[Node]:
     return [*views[1:], cast] if all(x.op == "output" for x in readers(cast)) else []
 
 
-def _after_reshapes(start: Step) -> Step:
+def after_reshapes(start: Step) -> Step:
     nodes = chain(start.end, RESHAPES + COPIES)
     return Step(nodes[-1], next((x for x in reversed(nodes) if x.target in RESHAPES), start.reshape))
 
 
-def _formulas(start: Step) -> list[Activation]:
+def formulas(start: Step) -> list[Activation]:
     """The results of `start` alone that are an activation of it, or itself, from the last."""
     dtype = value(start.end).dtype
     with unset_fake_temporarily():
@@ -83,7 +76,7 @@ def _formulas(start: Step) -> list[Activation]:
         waiting = set(start.end.users)
         while waiting:
             waiting.remove(node := min(waiting))
-            if (result := _on_probe(node, values, dtype)) is not None:
+            if (result := on_probe(node, values, dtype)) is not None:
                 reshape = node if node.target in RESHAPES else steps[node.all_input_nodes[0]].reshape
                 values[node], steps[node] = result, Step(node, reshape)
                 waiting.update(node.users)
@@ -93,26 +86,31 @@ def _formulas(start: Step) -> list[Activation]:
     same = {node for node in names if names[node] == [None]}
     found = []
     for node in reversed(names):
-        inner = _ancestors(node, values)
+        inner = ancestors(node, values)
         shared = {x for x in inner if not set(x.users) <= inner | {node}}
         if names[node] and shared <= same and (node is start.end or is_contiguous(node)):
             found.append(Activation(steps[node], names[node][0], False, bool(shared)))
     return found
 
 
-def _on_probe(node: Any, values: dict[Node, Tensor], dtype: torch.dtype) -> Tensor | None:
+def is_in_formulas(node: Any) -> bool:
+    is_elementwise = getattr(node.target, "overloadpacket", None) in _IN_FORMULAS and "rounding_mode" not in node.kwargs
+    return is_elementwise or node.target in (*RESHAPES, *COPIES, CAST)
+
+
+def on_probe(node: Any, values: dict[Node, Tensor], dtype: torch.dtype) -> Tensor | None:
     if node.target in RESHAPES + COPIES:
         return values.get(node.args[0])
     if node.target is CAST:  # a narrower type would round
         return values[node.args[0]] if torch.promote_types(node.args[1], dtype) == node.args[1] else None
-    if getattr(node.target, "overloadpacket", None) not in _IN_FORMULAS or "rounding_mode" in node.kwargs:
+    if not is_in_formulas(node):
         return None
     if all(x in values and are_equal(value(x).shape, value(node).shape) for x in node.all_input_nodes):
         return node.target(*map_arg(node.args, values.__getitem__), **node.kwargs)
     return None
 
 
-def _ancestors(node: Node, among: dict[Node, Tensor]) -> set[Node]:
+def ancestors(node: Node, among: dict[Node, Tensor]) -> set[Node]:
     found = {node}
     for other in reversed(among):
         if other in found:
@@ -132,7 +130,7 @@ def _find_gating(product: Node, start: Step) -> Activation | None:
         return None
     while whole is not start.end and whole.target not in RESHAPES:
         whole = whole.args[0]
-    for gate in _formulas(Step(halves[0], None)):
+    for gate in formulas(Step(halves[0], None)):
         mul = only_user(gate.step.end)
         if mul and mul.target is aten.mul.Tensor and set(mul.args) == {gate.step.end, halves[1]} and is_contiguous(mul):
             keeps = gate.keeps or len(halves[1].users) > 1 or len(list(readers(start.end))) > 1

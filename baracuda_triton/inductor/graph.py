@@ -1,7 +1,7 @@
 """Reading and writing Inductor's graphs of ATen operators."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch._guards import detect_fake_mode
@@ -12,6 +12,13 @@ aten = torch.ops.aten
 CAST = torch.ops.prims.convert_element_type.default
 RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
 COPIES = (aten.clone.default, aten.alias.default)  # a dropout in inference leaves one
+
+
+class Step(NamedTuple):
+    """Where some operators end, and the last reshape among them."""
+
+    end: Node
+    reshape: Node | None
 
 
 def value(node: Any) -> Any:
@@ -70,3 +77,18 @@ def replace(old: Node, new: Node) -> None:
         if not (node.users or node._erased or node.is_impure()):
             unused += node.all_input_nodes
             node.graph.erase_node(node)
+
+
+def put(result: Node, step: Step, halved: bool = False) -> None:
+    """In place of the step's end, and in its shape."""
+    if step.reshape:
+        shape = list(cast(list[Any], step.reshape.args[1]))
+        if halved:
+            shape[-1] = size_of(step.end, result, value(result).dim() - 1)
+        result = emit(step.end, aten.reshape.default, result, shape)
+    replace(step.end, result)
+
+
+def size_of(before: Node, node: Node, dim: int) -> int | Node:
+    size = value(node).shape[dim]
+    return size if isinstance(size, int) else emit(before, aten.sym_size.int, node, dim)

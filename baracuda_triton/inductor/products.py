@@ -4,7 +4,7 @@ import itertools
 import operator
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
@@ -16,10 +16,13 @@ from ..functional import activations
 from ..functional.arguments import Options, Tensors, split_arguments
 from ..functional.meta import FLOATS
 from ..problem import Operands, device_for
+from ..problem.activations import ACTIVATIONS_BY_NAME
 from ..problem.operands import INPUTS
+from .backward import find_derivative, find_row_sums
 from .compiling import FusionReport, Outcome
-from .epilogues import Step, find_activation, find_sum, find_widening
-from .graph import are_equal, aten, emit, replace, value
+from .epilogues import find_activation, find_sum, find_widening
+from .graph import CAST, Step, are_equal, aten, emit, put, replace, size_of, value
+from .siblings import join, runs_of_siblings
 
 _OURS = torch.ops.baracuda_triton
 _PLAIN = (aten.mm.default, aten.bmm.default)
@@ -38,13 +41,17 @@ class ProductPass(CustomGraphPass):
     def uuid(self) -> Any:
         """None keeps a graph out of the caches."""
         others = [other.uuid() if isinstance(other, CustomGraphPass) else None for other in self._others]
-        return None if self._recorders or None in others else (get_hash_for_files(_SOURCES), *others)
+        known = [(name, getattr(x, "digest", "")) for name, x in ACTIVATIONS_BY_NAME.items()]
+        return None if self._recorders or None in others else (get_hash_for_files(_SOURCES), *known, *others)
 
     def __call__(self, graph: Graph) -> None:
         for other in self._others:
             other(graph)
-        outcomes = [_move(node) for node in list(graph.nodes) if _is_product(node)]
-        for outcome, record in itertools.product(outcomes, self._recorders):
+        outcomes = dict(_move(node) for node in list(graph.nodes) if _is_product(node))
+        for run in list(runs_of_siblings([node for node in graph.nodes if _is_product(node)])):
+            gained = join(run)
+            outcomes |= {node: outcomes[node]._replace(fused=outcomes[node].fused + gained) for node in run}
+        for outcome, record in itertools.product(outcomes.values(), self._recorders):
             record(outcome)
 
 
@@ -85,22 +92,50 @@ def _is_product(node: Any) -> bool:
     return node.target.namespace == "baracuda_triton" or (node.target.namespace == "aten" and name in _ATEN_PRODUCTS)
 
 
-def _move(node: Any) -> Outcome:
+def _move(node: Any) -> tuple[Node, Outcome]:
+    """Returns the product that now stands for it."""
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
     path = next((path for path, _ in reversed(stack.values())), "").partition("].")[2]
     result = value(node) if isinstance(value(node), torch.Tensor) else value(node)[0]
     outcome = Outcome(path.replace("_modules['", "").replace("']", ""), node.target._opname, str(tuple(result.shape)))
     if node.target.namespace == "baracuda_triton":
         can_grow = node.target is _OURS.gemm.default and Product.of(node).can_grow
-        return outcome._replace(fused=_fuse(node) if can_grow else ())
+        return _grown(node, outcome) if can_grow else (node, outcome)
     if obstacle := _why_not_move(node):
-        return outcome._replace(left=obstacle)
+        return node, outcome._replace(left=obstacle)
     try:
         ours = emit(node, _OURS.gemm.default, *Product.of(node).arguments())
     except (BaracudaError, GuardOnDataDependentSymNode) as error:
-        return outcome._replace(left=str(error).splitlines()[0])
+        return node, outcome._replace(left=str(error).splitlines()[0])
     replace(node, ours)
-    return outcome._replace(fused=_fuse(ours))
+    return _grown(ours, outcome)
+
+
+def _grown(node: Node, outcome: Outcome) -> tuple[Node, Outcome]:
+    if _is_bare(node) and not Product.of(node).options.out_dtype and (found := find_derivative(node)):
+        a, b = node.args[:2]
+        x = emit(found.step.end, aten.reshape.default, found.x, [-1, size_of(found.step.end, b, 1)])  # type: ignore[arg-type]
+        put(node := emit(found.step.end, _OURS.gemm_derivative.default, a, b, x, found.name), found.step)
+        return node, outcome._replace(fused=(f"{found.name}'s derivative",))
+    sums = find_row_sums(node.args[0], node) if _is_bare(node) else None  # type: ignore[arg-type]
+    node, fused = _fuse(node)
+    if sums and sums > node and _is_bare(node) and value(sums).itemsize <= value(node).itemsize:
+        both = emit(node, _OURS.gemm_and_row_sums.default, *node.args[:2], Product.of(node).options.out_dtype)
+        result, total = (emit(node, operator.getitem, both, index) for index in (0, 1))
+        total = emit(sums, aten.reshape.default, total, [1, -1][-value(sums).dim() :])
+        replace(sums, total if value(total).dtype == value(sums).dtype else emit(sums, CAST, total, value(sums).dtype))
+        replace(node, result)
+        node, fused = both, (*fused, "bias gradient")
+    return node, outcome._replace(fused=fused)
+
+
+def _is_bare(node: Node) -> bool:
+    """Whether it is a product of two matrices, and at most its result's type is named."""
+    if node.target is not _OURS.gemm.default:
+        return False
+    (a, b, *rest), alpha, _, options = Product.of(node)
+    plain = not any(rest) and alpha == 1 and options._replace(out_dtype=None) == Options()
+    return plain and value(a).dim() == value(b).dim() == 2
 
 
 def _why_not_move(node: Node) -> str:
@@ -119,8 +154,8 @@ def _why_not_move(node: Node) -> str:
     return ""
 
 
-def _fuse(node: Node) -> tuple[str, ...]:
-    """Replace our operator, and what follows it, by one with an epilogue. Returns the epilogue's new steps."""
+def _fuse(node: Node) -> tuple[Node, tuple[str, ...]]:
+    """Replace our operator, and what follows it, by one with an epilogue. Returns that, and its new steps."""
     product, step, fused = Product.of(node), Step(node, None), []
     while found := find_sum(node, step):
         operands = product.operands
@@ -136,42 +171,31 @@ def _fuse(node: Node) -> tuple[str, ...]:
     if activation := find_activation(node, step):
         arguments = product.with_options(activation=activation.name, gated=activation.gated).arguments()
         if activation.keeps:
-            both = emit(step.end, _OURS.gemm_and_preactivation.default, *arguments)
-            result, preactivation = (emit(step.end, operator.getitem, both, index) for index in (0, 1))
-            _put(result, activation.step, activation.gated)  # first, while the reshape that it may copy is there
-            _put(preactivation, step)
+            node = emit(step.end, _OURS.gemm_and_preactivation.default, *arguments)
+            result, preactivation = (emit(step.end, operator.getitem, node, index) for index in (0, 1))
+            put(result, activation.step, activation.gated)  # first, while the reshape that it may copy is there
+            put(preactivation, step)
         else:
-            _put(emit(step.end, _OURS.gemm.default, *arguments), activation.step, activation.gated)
+            put(node := emit(step.end, _OURS.gemm.default, *arguments), activation.step, activation.gated)
         fused += filter(None, [activation.name, "gating" * activation.gated])
     elif not step.reshape and (views := find_widening(step)):
-        result = emit(views[-1], _OURS.gemm.default, *product.with_options(out_dtype=torch.float32).arguments())
+        result = node = emit(
+            node if step.end is node else views[-1],
+            _OURS.gemm.default,
+            *product.with_options(out_dtype=torch.float32).arguments(),
+        )
         for view in views[:-1]:
             result = emit(views[-1], view.target, result, *view.args[1:])  # type: ignore[arg-type]
         replace(views[-1], result)
         fused.append("f32 result")
     elif fused:
-        _put(emit(step.end, _OURS.gemm.default, *product.arguments()), step)
-    return tuple(fused)
+        put(node := emit(step.end, _OURS.gemm.default, *product.arguments()), step)
+    return node, tuple(fused)
 
 
 def _as_result(addend: Node, node: Node, product: Product) -> Node:
     """In the shape of the product's result."""
     if are_equal(value(addend).shape, value(node).shape):
         return addend
-    columns = _size(node, product.operands.b, 0 if product.options.transposed else 1)
+    columns = size_of(node, product.operands.b, 0 if product.options.transposed else 1)
     return emit(node, aten.reshape.default, addend, [-1, columns])
-
-
-def _put(result: Node, step: Step, halved: bool = False) -> None:
-    """In place of the step's end, and in its shape."""
-    if step.reshape:
-        shape = list(cast(list[Any], step.reshape.args[1]))
-        if halved:
-            shape[-1] = _size(step.end, result, value(result).dim() - 1)
-        result = emit(step.end, aten.reshape.default, result, shape)
-    replace(step.end, result)
-
-
-def _size(before: Node, node: Node, dim: int) -> int | Node:
-    size = value(node).shape[dim]
-    return size if isinstance(size, int) else emit(before, aten.sym_size.int, node, dim)

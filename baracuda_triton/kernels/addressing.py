@@ -9,7 +9,16 @@ from .parameters import FROM_ARRAY, Matrix, View, Work
 @triton.jit
 def select_matrix(matrix: Matrix, work: Work) -> View:
     """The one matrix of a batch or pointer array that `work` belongs to."""
-    if not matrix.in_array:
+    if len(matrix.later) > 0:
+        address, batch, row_stride = matrix.address, work.batch, matrix.row_stride
+        for index in tl.static_range(len(matrix.later)):
+            reached = work.batch >= matrix.later[index].first
+            address = tl.where(reached, matrix.later[index].address, address)
+            batch = tl.where(reached, work.batch - matrix.later[index].first, batch)
+            if not is_zero(matrix.later[index].row_stride):
+                row_stride = tl.where(reached, matrix.later[index].row_stride, row_stride)
+        return View(address + batch.to(tl.int64) * matrix.batch_stride, row_stride, matrix.col_stride)
+    elif not matrix.in_array:
         address = matrix.address + work.outer.to(tl.int64) * matrix.outer_stride
         address += work.batch.to(tl.int64) * matrix.batch_stride
         return View(address, matrix.row_stride, matrix.col_stride)
@@ -54,10 +63,23 @@ def up_column(work: Work) -> tl.tensor:
 
 
 @triton.jit
+def up_distance(matrix: Matrix) -> tl.tensor:
+    """Elements from a matrix to an up half that lies apart. Multiplying tells the compiler that both are aligned."""
+    size: tl.constexpr = matrix.address.dtype.element_ty.primitive_bitwidth // 8
+    return (matrix.up.to(tl.int64) - matrix.address.to(tl.int64)) // 16 * (16 // size)
+
+
+@triton.jit
+def with_up_half(view: View, distance: tl.tensor, index: tl.tensor, spec: tl.constexpr) -> View:
+    """With an address for each column of a tile."""
+    return View(view.address + index // spec.tile_width * distance, view.row_stride, view.col_stride)
+
+
+@triton.jit
 def tile_columns(index: tl.tensor, work: Work, spec: tl.constexpr) -> tl.tuple:
     """For each column of a tile of B: its distance from the first, and whether to load it."""
     j, inside = tile_lines(index % spec.tile_width, work.cols, spec.col_vector, spec)
-    if spec.gated:
+    if spec.gated and not spec.up_apart:
         j += (index // spec.tile_width).to(tl.int64) * (up_column(work) - work.col)
     return j, inside
 
@@ -77,3 +99,9 @@ def tile_lines(index: tl.tensor, count: tl.tensor, vector: tl.constexpr, spec: t
 def halves(tile: tl.tensor) -> tl.tuple:
     """The left and right halves of a tile."""
     return tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
+
+
+@triton.constexpr_function
+def is_zero(argument: object) -> bool:
+    """Whether it is compiled in as 0."""
+    return isinstance(argument, int) and argument == 0

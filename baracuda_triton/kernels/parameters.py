@@ -13,8 +13,10 @@ E4M3, E5M2, S4, U4 = (tl.constexpr(code) for code in range(1, 5))
 FROM_ARRAY = tl.constexpr(-1)  # in place of a stride
 RAGGED_ROWS = tl.constexpr(2**30)  # see `tma.descriptors`
 MAXIMA = 16  # for each line of an f16x3 operand: those of as many stretches of K
+SUM_STRETCH = tl.constexpr(64)  # values of K in each of the partial sums of a row of A
 MOST_STAGES = 30  # of the TMA kernel
-BARRIER_BYTES = tl.constexpr(8 * (2 * MOST_STAGES + 4))
+MOST_C_STAGES = 4
+BARRIER_BYTES = tl.constexpr(8 * (2 * MOST_STAGES + 4 + 4 * MOST_C_STAGES))
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class Spec:
     tile_n: int  # columns of B: half as many of D when gated
     grouping: str = "none"
     gated: bool = False
+    up_apart: bool = False  # B's up half has an address of its own
+    side_by_side: bool = False  # the batches share A, and are rastered as the columns of one product
     pdl: bool = False
     single: bool = False  # one matrix, with no batches, groups or slices to tell apart
     overlap_edges: bool = False  # some results are written twice, alike; not where C might be D
@@ -59,6 +63,16 @@ class Matrix(NamedTuple):
     vector: Any = 1  # elements that an access may take at once, where the compiler cannot tell
     in_array: Any = False  # `address` is an array of addresses, and `leading` one of strides
     leading: Any = 0
+    up: Any = 0  # the address of its up half, if that lies apart
+    later: Any = ()  # `Part`s
+
+
+class Part(NamedTuple):
+    """Where the batches from `first` on lie."""
+
+    first: Any
+    address: Any  # or their TMA descriptor
+    row_stride: Any = 0  # if it differs
 
 
 class View(NamedTuple):
@@ -80,13 +94,6 @@ class Extent(NamedTuple):
     n_multiple: Any = 1  # with pointer arrays: what every n and k is a multiple of
     k_multiple: Any = 1
     last_byte: Any = None  # the bits that count in the last byte of K, if not all
-    stream_k: Any = None
-
-
-class StreamK(NamedTuple):
-    tiles: Any  # of clusters, whose steps are shared out
-    steps: Any  # each cluster's share of those
-    slots: Any  # in the workspace, for parts that do not end their tile
 
 
 class Operation(NamedTuple):
@@ -97,6 +104,9 @@ class Operation(NamedTuple):
     factor: Any = 0  # matrices that are loaded for it
     addend: Any = 0
     function: Any = 0  # an activation
+    derivative: Any = 0
+    of_up: Any = 0  # what a gate does to its up half, if anything
+    of_up_derivative: Any = 0
 
 
 class Output(NamedTuple):
@@ -110,6 +120,7 @@ class Epilogue(NamedTuple):
     loading: Any
     storing: Any
     outputs: Any  # of what `keep` kept, and then D
+    staged: Any = ()  # the operation that takes C, where TMA loads that; it comes between the two lists
 
 
 class Work(NamedTuple):
@@ -143,8 +154,10 @@ class PointerArrays(NamedTuple):
 
 
 class Pipeline(NamedTuple):
-    """The TMA kernel's ring of stages, in shared memory."""
+    """The TMA kernel's buffers in shared memory: the ring of stages, and the epilogue's."""
 
     lhs: Any  # the MMA's M-side operand, for each stage and part
     rhs: Any  # its N-side operand, for each stage
+    c: Any  # subtiles on their way in
+    d: Any  # and on their way out
     stand_in: Any  # for the barrier of a load

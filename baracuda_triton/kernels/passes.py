@@ -9,7 +9,7 @@ from .epilogue import write_results
 from .parameters import MAXIMA, S4, U4, Epilogue, Extent, Matrix, View, Work
 from .pdl import launch_dependents, wait_for_previous, wait_with
 from .pointer import main_loop
-from .schedule import LANES, count_tiles, first_cursor, locate
+from .schedule import LANES, ceil_div, count_tiles, first_cursor, locate
 
 _MAXIMA = tl.constexpr(MAXIMA)
 
@@ -69,6 +69,24 @@ def maxima(source: Matrix, scales: Matrix, extent: Extent, stretch: tl.tensor, s
         largest = tl.where((size > largest) & (size < float("inf")), size, largest)
     target = pointers(select_matrix(scales, work), work.row, work.col + 1, i, 0)
     tl.store(target, tl.max(largest, 1, keep_dims=True), mask=i < work.rows)
+
+
+@triton.jit
+def sum_rows(source: Matrix, target: Matrix, extent: Extent, stretch: tl.tensor, spec: tl.constexpr) -> None:
+    """The sum of each row's `stretch` of K. A tile's column says which stretch."""
+    work, _ = locate(tl.program_id(0), first_cursor(), extent, None, spec)
+    wait_with(work, spec)
+    launch_dependents(spec)
+    i = tl.arange(0, spec.tile_m)[:, None]
+    ks = tl.arange(0, spec.tile_k)[None, :]
+    total = tl.full((spec.tile_m, spec.tile_k), 0, tl.float64 if spec.accumulator == "fp64" else tl.float32)
+    start = work.col * stretch
+    for step in tl.range(ceil_div(tl.minimum(stretch, extent.k - start), spec.tile_k)):
+        k = start + step * spec.tile_k
+        origin = pointers(select_matrix(source, work), work.row, k, i, ks)
+        total += tl.load(origin, mask=(i < work.rows) & (ks < extent.k - k), other=0).to(total.dtype)
+    sums = tl.sum(total, 1, keep_dims=True).to(target.address.dtype.element_ty)
+    tl.store(pointers(select_matrix(target, work), work.row, work.col, i, 0), sums, mask=i < work.rows)
 
 
 @triton.jit

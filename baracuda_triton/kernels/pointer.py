@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from .addressing import pointers, select_matrix, tile_columns, tile_lines
+from .addressing import pointers, select_matrix, tile_columns, tile_lines, up_distance, with_up_half
 from .conversions import as_fp8, round_to_tf32, unpack_nibbles, widen
 from .epilogue import write_results
 from .parameters import S4, U4, Epilogue, Extent, Matrix, Pdl, View, Work
@@ -37,6 +37,7 @@ def pointer_gemm(
 class Inputs(NamedTuple):
     a: Any
     b: Any  # transposed, so that its columns are K as A's are
+    to_up: Any  # see `up_distance`
 
 
 @triton.jit
@@ -44,7 +45,7 @@ def main_loop(a: Matrix, b: Matrix, scales: Matrix, extent: Extent, work: Work, 
     """A tile of A @ B. `scales`, if given, has a row for each `tile_k` values of K."""
     b_view = select_matrix(b, work)
     b_across = View(b_view.address, b_view.col_stride, b_view.row_stride)
-    inputs = Inputs(select_matrix(a, work), b_across)
+    inputs = Inputs(select_matrix(a, work), b_across, up_distance(b) if spec.up_apart else 0)
     if spec.exact_depth:
         total = tl.full((spec.tile_m, spec.tile_n), 0, tl.int64)
         for run in tl.range(ceil_div(work.depth, spec.exact_depth)):
@@ -97,7 +98,10 @@ def _step(
     a_k_axis: tl.constexpr = 1 if by_element or not spec.swap else 0
     b_k_axis: tl.constexpr = 1 if by_element or spec.swap else 0
     a_tile = _load(inputs.a, work.row, i, i_inside, k, left, last_byte, in_loop, 1, a_k_axis, spec)
-    b_tile = _load(inputs.b, work.col, j, j_inside, k, left, last_byte, in_loop, spec.b_packing, b_k_axis, spec)
+    b = inputs.b
+    if spec.up_apart:
+        b = with_up_half(b, inputs.to_up, tl.expand_dims(tl.arange(0, spec.tile_n), b_k_axis), spec)
+    b_tile = _load(b, work.col, j, j_inside, k, left, last_byte, in_loop, spec.b_packing, b_k_axis, spec)
     a_tile = _operand(a_tile, spec.a_coding, inputs, spec)
     b_tile = _operand(b_tile, spec.b_coding, inputs, spec)
     lhs = b_tile if spec.swap else a_tile
@@ -109,7 +113,10 @@ def _step(
     elif spec.promote:
         factor = 1.0
         if scales is not None:
-            group = pointers(select_matrix(scales, work), k // spec.tile_k, work.col, 0, j)
+            view = select_matrix(scales, work)
+            if spec.up_apart:
+                view = with_up_half(view, up_distance(scales), tl.arange(0, spec.tile_n), spec)
+            group = pointers(view, k // spec.tile_k, work.col, 0, j)
             factor = tl.load(group, mask=j_inside & (left > 0), other=0).to(tl.float32)[:, None]
         # An addition would be folded back into the dot.
         return tl.fma(tl.dot(lhs, rhs, input_precision=precision), factor, acc)

@@ -47,6 +47,9 @@ def locate(tile: tl.tensor, cursor: tl.tuple, extent: Extent, lanes: tl.tensor, 
     if spec.single:
         batch = 0
         index = tile
+    elif spec.side_by_side:
+        batch = 0
+        outer, index = _divide(tile, extent.batch * _tiles_in(extent.m, extent.n, spec))
     elif spec.grouping == "none" or spec.grouping == "depth":
         per_batch = _tiles_in(extent.m, extent.n, spec)
         matrix, index = _divide(tile, per_batch)
@@ -62,7 +65,12 @@ def locate(tile: tl.tensor, cursor: tl.tuple, extent: Extent, lanes: tl.tensor, 
     if extent.k_slice is not None:
         k = (block_k if spec.cluster_k > 1 else outer) * extent.k_slice
         depth = tl.maximum(tl.minimum(extent.k_slice, depth - k), 0)
-    down, across = _place(index, rows, cols, spec)
+    if spec.side_by_side:
+        tiles_across = ceil_div(cols, spec.cluster_n * spec.tile_width)
+        down, across = _place(index, rows, extent.batch * tiles_across * (spec.cluster_n * spec.tile_width), spec)
+        batch, across = _divide(across, tiles_across)
+    else:
+        down, across = _place(index, rows, cols, spec)
     down, across = (
         (down * spec.cluster_m + block_m) * spec.tile_m,
         (across * spec.cluster_n + block_n) * spec.tile_width,

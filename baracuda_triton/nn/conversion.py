@@ -20,11 +20,12 @@ from ..functional.arguments import checked_precision
 from ..functional.meta import FLOATS
 from ..problem import Format
 from ..types import ElementKind
-from .fusion import bound_forward, change_class, fuse, is_affine
+from .fusion import change_class, fuse, is_affine
 from .linear import LAYER_OPTIONS, Conv1D, FusedLayer, Linear, forward_taking, is_our_forward, nonlinear_class
 from .quantized_linear import quantize_in_place
 from .quantizer import format_named
 from .report import ConversionReport
+from .watchers import bound_forward
 
 _STOCK_MODULES = ("torch.nn.modules.linear", "transformers.pytorch_utils")
 _EXCLUDED = "it is excluded"

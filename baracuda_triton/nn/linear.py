@@ -1,7 +1,7 @@
 """What every layer shares, the fused linear layer, and the gated MLP made of two."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
 
@@ -11,8 +11,10 @@ from torch import Tensor
 from ..errors import InvalidProblemError, NotSupportedError
 from ..functional import gemm, linear
 from ..functional.activations import activate
-from ..functional.arguments import checked_activation
+from ..functional.arguments import Fields, checked_activation
+from ..functional.layers import Down, multiply_layers
 from ..problem.description import check_gating
+from .watchers import is_unwatched, sees_every_module
 
 LAYER_OPTIONS = ("activation", "gated", "precision", "batch_invariant")
 torch.fx.wrap("apply_layer")  # a converted model can still be traced symbolically
@@ -37,6 +39,23 @@ class FusedLayer(torch.nn.Module):
 
     def _options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in LAYER_OPTIONS}
+
+    def as_part(self, activation: str | None, gated: bool) -> tuple[Fields, Fields] | None:
+        """Its tensors and its options, if it can share a launch or an autograd node with others."""
+        own, transposed = self._parameters, not isinstance(self, Conv1D)
+        if "weight" not in own or "bias" not in own or self.batch_invariant or "_hf_hook" in self.__dict__:
+            return None
+        return (own["weight"], own["bias"], None), (
+            0,
+            None,
+            None,
+            transposed,
+            activation,
+            gated,
+            None,
+            self.precision,
+            False,
+        )
 
     def extra_repr(self) -> str:
         chosen = "".join(f", {name}={value}" for name, value in self._options().items() if value)
@@ -169,6 +188,16 @@ def apply_layer(
     return activate(result if c is None else result + c, activation, gated)
 
 
+def run_together(
+    x: Any, layers: Sequence[Any], activation: str | None, gated: bool, down: Any = None, c: Tensor | None = None
+) -> Any:
+    """`multiply_layers`, for modules."""
+    found, last = [layer.as_part(activation, gated) for layer in layers], down and down.as_part(None, False)
+    if None in found or (down and not last) or type(x) is not Tensor or any(each[1] != found[0][1] for each in found):
+        return None
+    return multiply_layers(x, [part for part, _ in found], found[0][1], last and Down(*last, c))
+
+
 def _is_foreign(x: Tensor) -> bool:
     """Whether its product is not one of dense real matrices: it is sparse, complex, or has one of its own."""
     if type(x) is Tensor or type(x) is torch.nn.Parameter:
@@ -243,4 +272,13 @@ class GatedMLP(torch.nn.Module):
         return mlp.train(gate.training)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down(self.gate_up(x))
+        first, down = self.gate_up, self.down
+        if torch.is_grad_enabled() and not sees_every_module() and all(map(_runs_alone, (first, down))):
+            plain = not (down.activation or down.gated) and (first.activation or first.gated)
+            if plain and (result := run_together(x, [first], first.activation, first.gated, down)) is not None:
+                return result
+        return down(first(x))
+
+
+def _runs_alone(layer: Any) -> bool:
+    return is_our_forward(getattr(type(layer), "forward", None)) and is_unwatched(layer)

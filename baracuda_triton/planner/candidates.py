@@ -71,8 +71,7 @@ class Candidates:
             times = _interpreter_steps(problem, profile, tiles * splits)
         else:
             times = predict(features_of(problem, profile, splits), self._coefficients)
-        copies = a.nbytes * profile.a_copy + b.nbytes * profile.b_copy
-        workspace = copies + profile.scratch_bytes + partial_bytes(problem, profile, splits)
+        workspace = a.nbytes * profile.a_copy + b.nbytes * profile.b_copy + partial_bytes(problem, profile, splits)
         pointless = ((self._aims >= 0) & (splits == 1)) | (workspace > limit)
         return np.where(pointless, np.inf, times), np.broadcast_to(splits, pointless.shape)
 

@@ -17,11 +17,14 @@ from ..types import ActivationKind, MathPrecision
 
 _COPY_START_US, _COPY_US_PER_MB = 1.5, 0.4
 _SUM_START_US, _SUM_US_PER_MB, _SUM_US_PER_SLICE = 1.3, 0.45, 0.07
-_PART_US, _PART_US_PER_SUM = 0.8, 6e-5  # to take in one of stream-K's parts
 _DRIFT_STEPS = 512  # over so many, blocks that share an operand drift apart, and find less of it in L2
 _SMALL_MB = 6.5  # operands that arrive without queueing in memory
 _SEARCH_US = 0.7  # to find a tile's group
-_ACTIVATION_WEIGHT = {None: 0.0, ActivationKind.RELU: 0.1}  # against one that takes an exponential
+_ACTIVATION_WEIGHT: dict[Any, float] = {
+    None: 0.0,
+    ActivationKind.RELU: 0.1,
+    ActivationKind.RELU2: 0.1,
+}  # against one that takes an exponential
 _NEVER_TRANSPOSED = (MathPrecision.TF32, MathPrecision.INT8, MathPrecision.FP8)
 
 
@@ -90,9 +93,6 @@ class Profile(NamedTuple):
     cluster_m: Any
     cluster_n: Any
     cluster_k: Any
-    stream_k: Any
-    pingpong: Any
-    scratch_bytes: Any
     in_parts: Any
     is_f16x3: Any
     slowdown: Any
@@ -112,11 +112,12 @@ class Profile(NamedTuple):
     single_stores: Any
     misfit: Any
     searches_each_round: Any
+    sums_rows: Any
 
 
 def profile_of(loop: MainLoop) -> Profile:
-    problem, config, backend = loop.problem, loop.config, BACKENDS[loop.config.kernel]
-    own = backend.traits(loop)
+    problem, config = loop.problem, loop.config
+    own = BACKENDS[config.kernel].traits(loop)
     slowdown, misfit, ratios = 1 + _transposing(loop), own.misfit, []
     off_line = transposed = 0.0
     for x, rows in ((loop.a, config.tile_m), (loop.b, config.tile_n)):
@@ -134,12 +135,9 @@ def profile_of(loop: MainLoop) -> Profile:
         read = x.read.nbytes / source
         ratios += [x.nbytes / source, read, read * _short_runs(run, 12)]
     d_moved = _short_runs(config.tile_n * problem.d.dtype.itemsize, 40)
-    tile = config.tile_m, config.tile_n, step_depth(problem, config)
-    schedule = config.cluster_m, config.cluster_n, config.cluster_k, config.stream_k, config.pingpong
+    tile = config.tile_m, config.tile_n, step_depth(problem, config), *config[-3:]
     reading = loop.in_parts, loop.is_f16x3, slowdown, off_line, transposed
-    return Profile._make(
-        [*tile, *schedule, backend.scratch_bytes(loop), *reading, *ratios, d_moved, *own._replace(misfit=misfit)]
-    )
+    return Profile._make([*tile, *reading, *ratios, d_moved, *own._replace(misfit=misfit)])
 
 
 def features_of(problem: Problem, profile: Profile, split: Any) -> Features:
@@ -151,10 +149,6 @@ def features_of(problem: Problem, profile: Profile, split: Any) -> Features:
     tiles, sm_count = matrices * split * cluster * clusters, problem.device.sms_for(cluster)
     per_sm = np.ceil(tiles / sm_count)
     rounds = np.ceil(per_sm / profile.resident)
-    # Stream-K shortens the busiest SM's tiles to the average. In ping-pong it needs a tile for every SM.
-    streams = profile.stream_k * (tiles % sm_count > 0) * (tiles > profile.pingpong * sm_count) > 0
-    per_sm = np.where(streams & (profile.pingpong == 0), rounds * profile.resident, per_sm)
-    shortened = np.where(streams, tiles / sm_count / per_sm, 1)
     steps = np.where(
         slices == 1, _tiles_along(problem, "k", k, step), np.ceil(sliced_depth(problem, step, slices) / step)
     )
@@ -168,10 +162,8 @@ def features_of(problem: Problem, profile: Profile, split: Any) -> Features:
     for size, copy in ((a, profile.a_copy), (b, profile.b_copy)):
         extra_us = extra_us + (copy > 0) * (_COPY_START_US + _COPY_US_PER_MB * size * (1 + copy))
     extra_us = extra_us + profile.is_f16x3 * (2 * _COPY_START_US + _COPY_US_PER_MB * (a + b))
-    earlier_parts = np.ceil(per_sm * sm_count / tiles) - 1
-    extra_us = extra_us + streams * (1 - profile.pingpong) * earlier_parts * (
-        _PART_US + _PART_US_PER_SUM * tile_m * tile_n
-    )
+    if problem.row_sums:
+        extra_us = extra_us + (1 - profile.sums_rows) * (_COPY_START_US + _COPY_US_PER_MB * a)
     if problem.grouping is not Grouping.NONE:
         extra_us = extra_us + _SEARCH_US * np.where(profile.searches_each_round, rounds, 1)
     moved = a * profile.a_moved + b * profile.b_moved
@@ -182,9 +174,9 @@ def features_of(problem: Problem, profile: Profile, split: Any) -> Features:
     return Features(
         tiles=per_sm,
         rounds=rounds,
-        busy=tiles / sm_count / per_sm / shortened,
+        busy=tiles / sm_count / per_sm,
         cold=read > _SMALL_MB,
-        steps=steps * shortened,
+        steps=steps,
         slowdown=profile.slowdown,
         outside=1 - inside,
         misfit=profile.misfit,
@@ -242,6 +234,7 @@ def _short_runs(nbytes: int, overhead: int) -> float:
 
 def _epilogue_weight(problem: Problem) -> float:
     weight = _ACTIVATION_WEIGHT.get(problem.activation, 1) / (2 if problem.gated else 1)
+    weight += 2 * (problem.derivative == "gated")  # twice as much to load and to store
     weight += 0.15 * max(0, problem.d.dtype.itemsize - problem.a.dtype.itemsize)
     others = problem.layouts.present().keys() - {"a", "b", "d"}
     return weight + sum(1 if DECLARED[name].is_matrix else 0.1 for name in sorted(others))

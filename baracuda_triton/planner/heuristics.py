@@ -180,11 +180,13 @@ def _typical(problem: Problem) -> Problem:
 
 def _preferred(problem: Problem, preference: PlanPreference, config: Config) -> bool:
     backend, limit = BACKENDS[config.kernel], preference.max_workspace_bytes
-    if backend.ARCH is ArchSku.SM90A and not preference.allow_sm90a:
+    if (backend.ARCH is ArchSku.SM90A and not preference.allow_sm90a) or (
+        limit == 0 and backend.scratch_bytes(problem)
+    ):
         return False
     # Whether an operand could be packed would depend on the batch; so does the order of a GEMV tile's sum.
     cannot_pack = limit is not None or problem.grouping is Grouping.POINTER_ARRAY
-    varies = config.split * config.cluster_k > 1 or config.stream_k or config.mma_shape[1] == 1
+    varies = config.split * config.cluster_k > 1 or config.mma_shape[1] == 1
     varies |= cannot_pack and (config.pack or backend.PACKS_AS_NEEDED)
     return not (varies and preference.batch_invariant)
 

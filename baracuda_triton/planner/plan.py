@@ -93,7 +93,7 @@ class Plan:
         launches = lower(loop, self.minor)
         if before_compiling and not all(is_ready(launch.kernel, problem.device) for launch in launches):
             before_compiling()
-        addresses = ADDRESS_SLOTS if problem.grouping is Grouping.POINTER_ARRAY else DECLARED
+        addresses = ADDRESS_SLOTS if problem.grouping is Grouping.POINTER_ARRAY or problem.parts else DECLARED
         program = Program(launches, problem.device, len(addresses))
         return program, workspace_bytes(loop), tuple(program.symbols)
 

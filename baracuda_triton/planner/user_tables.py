@@ -80,6 +80,7 @@ def table_key(problem: Problem) -> str:
         problem.activation,
         problem.gated and "gated",
         problem.preactivation and "preactivation",
+        problem.derivative and f"{problem.derivative} derivative",
     ]
     return ", ".join(str(word) for word in words if word)
 

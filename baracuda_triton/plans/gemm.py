@@ -148,7 +148,7 @@ class GemmPlan(SelectedPlan):
             alpha = real("alpha", alpha)
         if type(beta) is not float:
             beta = real("beta", beta) if beta is not None else 0.0 if c is None else 1.0
-        operands = (a, b, c, bias, scale_a, scale_b, None, d, None, workspace)  # in slot order, and the workspace
+        operands = (a, b, c, bias, scale_a, scale_b, None, d, None, None, workspace)  # in slot order, and the workspace
         facts = [self, alpha == 1.0, beta == 1.0, not beta]
         try:
             addresses = locate_all(operands, facts)

@@ -6,6 +6,7 @@ import torch
 
 from ..errors import InvalidProblemError
 from ..types import ActivationKind, ElementKind, LayoutSku
+from .activations import activation_named
 from .description import Grouping, Problem, make_problem, stored_shape
 from .device import Device
 from .formats import Format, arithmetic_for
@@ -35,6 +36,8 @@ def dense_problem(
     split_f32: str | None = None,
     grouping: Grouping = Grouping.NONE,
     preactivation: bool = False,
+    derivative: bool = False,
+    row_sums: bool = False,
 ) -> Problem:
     """`layout` says whether A, B and D are row- or column-major. `batch` counts batches or groups.
 
@@ -46,22 +49,25 @@ def dense_problem(
         raise InvalidProblemError(f"layout is {layout!r}; it must be three of the letters r and c, such as 'rcr'")
     out_dtype = out_dtype or arithmetic_for(a_kind, b_kind).outputs[0]
     formats = Format(a_kind), Format(b_kind, scale_group)
+    derived, gated = ("gated" if gated else "plain") * derivative, gated and not derivative
     dtypes = {
         "a": a_kind.dtype,
         "b": b_kind.dtype,
-        "c": c and out_dtype,
+        "c": (c or derivative) and out_dtype,
         "bias": bias,
         "scale_a": scales and a_kind.dtype.itemsize <= b_kind.dtype.itemsize and torch.float32,
         "scale_b": (scales or scale_group) and torch.float32,
         "d": out_dtype,
         "preactivation": preactivation and out_dtype,
+        "row_sums": row_sums and out_dtype,
     }
 
     def layout_of(name: str, dtype: Any) -> Layout:
-        rows, columns = stored_shape(name, *formats, m, n, k, gated)
+        rows, columns = stored_shape(name, *formats, m, n, k, gated, derived)
         if not DECLARED[name].is_matrix:
-            stacked = name != "scale_a" and grouping not in (Grouping.NONE, Grouping.COLUMNS)
-            return Layout(dtype, columns * (rows > 1), int(name != "scale_a"), rows * columns * stacked)
+            by_column = DECLARED[name].axes[1] == "n"
+            stacked = by_column and grouping not in (Grouping.NONE, Grouping.COLUMNS)
+            return Layout(dtype, columns * (rows > 1), int(by_column), rows * columns * stacked)
         role = name if name in orders else "d"
         line = max(1, columns if orders[role] == "r" else rows)
         strides = (line, 1) if orders[role] == "r" else (1, line)
@@ -69,6 +75,6 @@ def dense_problem(
         return Layout(dtype, *strides, rows * columns * (role in _STACKED.get(grouping, "")), aligned=aligned)
 
     layouts: dict[str, Any] = {name: layout_of(name, dtype) for name, dtype in dtypes.items() if dtype}
-    kind = ActivationKind(activation) if activation else None
     options: dict[str, Any] = {"batch": batch, "gated": gated, "grouping": grouping, "split_f32": split_f32}
-    return make_problem(device, formats[0], formats[1], m, n, k, activation=kind, **options, **layouts)
+    options |= {"activation": activation_named(activation), "derivative": derived}
+    return make_problem(device, formats[0], formats[1], m, n, k, **options, **layouts)

@@ -7,6 +7,7 @@ import torch
 
 from ..errors import InvalidProblemError, NotSupportedError
 from ..types import ActivationKind, ElementKind, Kind, MathPrecision
+from .activations import Activation
 from .device import Device
 from .formats import SPLITS, Arithmetic, Format, arithmetic_for, check_formats
 from .operands import ALIGNMENT, DECLARED, TERMS, Layout, Operands, ceil_div, round_up
@@ -48,11 +49,17 @@ class Problem(NamedTuple):
     batch: int
     outer: int
     layouts: Operands[Layout]
-    activation: ActivationKind | None
+    activation: Activation | None
     gated: bool  # the n columns are [gate | up], and D is n / 2 wide
     grouping: Grouping
     split_f32: str  # one of `SPLITS` if F32_STRICT operands may be multiplied in parts, and else empty
     exact: bool  # an int32 result whose epilogue stays in integers
+    # "plain" or "gated": the product is the gradient of an activation's result, C is what that was given, and D is C's
+    # gradient. For a gated one, both are 2n wide.
+    derivative: str = ""
+    # The operands of `IN_PARTS` lie in several allocations: these are the batches in each, and a part's matrices of D
+    # lie side by side. If `gated`, it is (1, 1), and stands for the gate and up halves of all but D.
+    parts: tuple[int, ...] = ()
 
     def __getattr__(self, name: str) -> Any:
         if name not in DECLARED:
@@ -66,7 +73,7 @@ class Problem(NamedTuple):
         return make_problem(**fields | changes)
 
     def shape_of(self, name: str) -> tuple[int, int]:
-        return stored_shape(name, self.a_format, self.b_format, self.m, self.n, self.k, self.gated)
+        return stored_shape(name, self.a_format, self.b_format, self.m, self.n, self.k, self.gated, self.derivative)
 
     @property
     def a_kind(self) -> ElementKind:
@@ -115,10 +122,12 @@ def make_problem(
     *,
     batch: int = 1,
     outer: int = 1,
-    activation: ActivationKind | None = None,
+    activation: Activation | None = None,
     gated: bool = False,
     grouping: Grouping = Grouping.NONE,
     split_f32: str | None = None,
+    derivative: str = "",
+    parts: tuple[int, ...] = (),
     alpha: float = 1.0,
     beta: float = 1.0,
     **given: Layout | None,
@@ -129,7 +138,8 @@ def make_problem(
     """
     layouts = {name: x for name, x in given.items() if x and (name != "c" or beta != 0)}
     for name, layout in layouts.items() if grouping is not Grouping.POINTER_ARRAY else ():
-        layouts[name] = _canonical(name, layout, *stored_shape(name, a_format, b_format, m, n, k, gated), batch, outer)
+        shape = stored_shape(name, a_format, b_format, m, n, k, gated, derivative)
+        layouts[name] = _canonical(name, layout, *shape, batch, outer)
     a_format, b_format = (
         side._replace(scale_dtype=layouts[scale].dtype) if scale in layouts else side
         for side, scale in ((a_format, "scale_a"), (b_format, "scale_b"))
@@ -138,14 +148,18 @@ def make_problem(
     unscaled = alpha == 1 and (beta == 1 or "c" not in layouts) and activation in (None, ActivationKind.RELU)
     exact = layouts["d"].dtype == torch.int32 and whole and unscaled
     in_parts = split_f32 in SPLITS and a_format.element is ElementKind.F32_STRICT
-    rest = activation, bool(gated), grouping, str(split_f32) * in_parts, exact
+    rest = activation, bool(gated), grouping, str(split_f32) * in_parts, exact, derivative, parts
     problem = Problem(device, a_format, b_format, m, n, k, batch, outer, Operands(**layouts), *rest)
     _check(problem)
     return problem
 
 
-def stored_shape(name: str, a: Format, b: Format, m: int, n: int, k: int, gated: bool = False) -> tuple[int, int]:
+def stored_shape(
+    name: str, a: Format, b: Format, m: int, n: int, k: int, gated: bool = False, derivative: str = ""
+) -> tuple[int, int]:
     """An operand's rows and columns, in stored elements."""
+    if derivative == "gated" and name in ("c", "d"):
+        return m, 2 * n
     packing = (a if name == "a" else b).element.packing
     sizes = {"m": m, "n": n, "k": ceil_div(k, packing), "w": n // 2 if gated else n, "s": b.scale_rows(k), "1": 1}
     return sizes[DECLARED[name].axes[0]], sizes[DECLARED[name].axes[1]]
@@ -174,6 +188,13 @@ def _check(problem: Problem) -> None:
     check_gating(problem.gated, problem.n)
     if problem.gated and problem.grouping is Grouping.COLUMNS:
         raise NotSupportedError("gating is not supported where the groups split N; split M or K instead")
+    if problem.activation is ActivationKind.CLAMPED_SWIGLU and not (problem.gated or problem.derivative == "gated"):
+        raise InvalidProblemError("clamped_swiglu is a function of both gate and up, so gated must be True")
+    floats = problem.a_kind.dtype.itemsize > 1 and problem.grouping is Grouping.NONE
+    if problem.derivative and not (floats and problem.c and not (problem.bias or problem.preactivation)):
+        raise NotSupportedError("a derivative is supported for ungrouped floats, with no bias or preactivation")
+    if problem.row_sums and not (floats and problem.k and problem.outer == problem.batch == 1):
+        raise NotSupportedError("the sums of A's rows are supported for one product of floats, whose K is not 0")
     check_formats(problem.a_format, problem.b_format, problem.d.dtype, not problem.bare)
     if problem.b_kind.packing > 1 and problem.grouping in (Grouping.DEPTH, Grouping.POINTER_ARRAY):
         raise NotSupportedError("packed operands are not supported in groups that differ in K; split M or N instead")

@@ -33,6 +33,7 @@ class Operands(NamedTuple, Generic[T]):
     offs: Annotated[T | None, Declaration("11", "offsets")] = None  # see `Grouping`
     d: Annotated[T | None, Declaration("mw", "output")] = None
     preactivation: Annotated[T | None, Declaration("mn", "output")] = None  # what the activation was given
+    row_sums: Annotated[T | None, Declaration("m1", "output")] = None  # of A, as a bias's gradient is
 
     def present(self) -> dict[str, T]:
         return {name: x for name, x in zip(self._fields, self, strict=True) if x is not None}
@@ -52,8 +53,20 @@ TERMS = named("addend", "scale")  # what the epilogue loads
 VECTORS = tuple(name for name in TERMS if not DECLARED[name].is_matrix)
 DIFFERENTIABLE = tuple(name for name, declared in DECLARED.items() if declared.gradient)
 IN_POINTER_ARRAYS = (*(name for name in INPUTS if DECLARED[name].is_matrix), "d")
-# The addresses that a launch takes, in order. The arrays of leading dimensions come only with pointer arrays.
-ADDRESS_SLOTS = (*DECLARED, *("ld" + name for name in IN_POINTER_ARRAYS))
+IN_PARTS = ("b", "bias", "scale_b", "d")  # see `Problem.parts`
+MOST_PARTS = 3
+
+
+def part_slot(name: str, part: int) -> str:
+    return f"{name}.{part}" if part else name
+
+
+# The addresses that a launch takes, in order. Only pointer arrays and products in parts take more than the operands'.
+ADDRESS_SLOTS = (
+    *DECLARED,
+    *("ld" + name for name in IN_POINTER_ARRAYS),
+    *(part_slot(name, part) for part in range(1, MOST_PARTS) for name in IN_PARTS),
+)
 
 
 class Layout(NamedTuple):

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import torch
 
 from ..packing import Packed
-from ..types import ElementKind, MathPrecision
+from ..types import ActivationKind, ElementKind, MathPrecision
 from .product import (
-    ACTIVATIONS,
     TF32_EPS,
     activate,
+    definition_of,
     gemm,
     halves,
     inner_products,
@@ -17,10 +17,12 @@ from .product import (
     scaled,
     spacing,
     store,
+    up_factor,
 )
 from .terms import Terms, read_terms
 
 _EPILOGUE_EPS = 4  # up to eight roundings to nearest
+_SLOPE_EPS = 8
 _STRETCH = 256  # values of K between looks at the running sum
 _SPARE_ADDITIONS = 8  # for summing the slices of K, or the parts of a split f32
 _F16X3_FLOOR = 2.0**-37  # what f16 parts may lose of a value, against the largest in its row of A or column of B
@@ -71,10 +73,28 @@ def expect(
         return Expectation(value, value)
     if terms.gated:
         gate, up = (_Estimate(*half) for half in zip(halves(x.value), halves(x.error), strict=True))
-        x = _multiplied(terms, _activated(terms, gate), up)
+        x = _multiplied(terms, _activated(terms, gate), _as_factor(terms, up))
     else:
         x = _activated(terms, x)
-    # Rounding keeps order, so rounding both ends leaves no room for any other way of storing.
+    return _rounded(terms, x)
+
+
+def expect_derivative(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor, **keywords: Any) -> Expectation:
+    """For the gradient of `c`, where the product is that of its activation's result. Both must be finite."""
+    gated = keywords.pop("gated", False)
+    terms, x = read_terms(a, b, **keywords), c.detach().double().requires_grad_()
+    with torch.enable_grad():
+        gate, up = halves(x) if gated else (x, None)
+        result = activate(terms.activation, gate) * (1 if up is None else up_factor(terms.activation, up))
+        [slope] = torch.autograd.grad(result.sum(), x)
+    # A derivative is right to so many units of 1 + |x|, and a gate's is then multiplied by up.
+    scale = (1 + x.detach().abs()) * (1 if up is None else 1 + torch.cat([up, 0 * up], -1).detach().abs())
+    grad = _Estimate(*(torch.cat([part] * (1 + gated), -1) for part in _preactivation(terms)))
+    return _rounded(terms, _multiplied(terms, grad, _Estimate(slope, _SLOPE_EPS * _epilogue_type(terms).eps * scale)))
+
+
+def _rounded(terms: Terms, x: "_Estimate") -> Expectation:
+    """Rounding keeps order, so rounding both ends leaves no room for any other way of storing."""
     unknown = x.error.isinf()
     low, high = (
         (x.value - x.error).masked_fill(unknown, -torch.inf),
@@ -130,14 +150,19 @@ def _activated(terms: Terms, x: _Estimate) -> _Estimate:
     dip = x.error * x.error.clamp(max=1.0)  # the least value may lie between the two ends
     if terms.out_dtype.itemsize >= 4:
         info = _epilogue_type(terms)
-        approximation = 4 * info.eps * x.value.abs() + info.tiny
+        approximation = 4 * info.eps * x.value.abs().maximum(value.abs()) + info.tiny
     else:  # half a unit here and half in the store; 8-bit results are held to f16's standard
         dtype = torch.bfloat16 if terms.out_dtype == torch.bfloat16 else torch.float16
         approximation = (spacing(value, dtype) / 2).clamp(min=1e-8).where(value.isfinite(), 0.0)
     error = _finite(below.abs().maximum(above.abs())) + dip + _finite(approximation)
-    if ACTIVATIONS[terms.activation](torch.tensor(-torch.inf)).isnan():  # torch's own formula gives up there
+    if definition_of(terms.activation)(torch.tensor(-torch.inf)).isnan():  # torch's own formula gives up there
         error = error.masked_fill(x.value == -torch.inf, torch.inf)
     return _Estimate(value, error)
+
+
+def _as_factor(terms: Terms, up: _Estimate) -> _Estimate:
+    value = up_factor(terms.activation, up.value)
+    return up if value is up.value else _Estimate(value, up.error + _epilogue_type(terms).eps * _finite(value.abs()))
 
 
 def _multiplied(terms: Terms, x: _Estimate, y: _Estimate) -> _Estimate:
@@ -146,6 +171,8 @@ def _multiplied(terms: Terms, x: _Estimate, y: _Estimate) -> _Estimate:
     unknown = x.error.isinf() | y.error.isinf()
     for one, other in ((x, y), (y, x)):  # infinity times a value whose sign is in doubt
         unknown = unknown | (one.value.isinf() & (other.value.abs() <= other.error))
+    if terms.activation is ActivationKind.RELU2:  # the square alone may overflow
+        unknown = unknown | (x.value.isfinite() & (x.value + x.error > info.max))
     return _Estimate(value, _finite(error).masked_fill(unknown, torch.inf))
 
 

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from ..errors import InvalidProblemError
 from ..packing import Packed
+from ..problem import Activation
 from ..types import ActivationKind, ElementKind
 from .terms import Terms, read_terms
 
@@ -21,6 +22,11 @@ ACTIVATIONS: dict[ActivationKind, Callable[[torch.Tensor], torch.Tensor]] = {
     ActivationKind.GELU: functional.gelu,
     ActivationKind.GELU_TANH: functools.partial(functional.gelu, approximate="tanh"),
     ActivationKind.SILU: functional.silu,
+    ActivationKind.RELU2: lambda x: functional.relu(x) ** 2,
+    ActivationKind.QUICK_GELU: lambda x: functional.silu(1.702 * x) / 1.702,
+    ActivationKind.SIGMOID: torch.sigmoid,
+    ActivationKind.TANH: torch.tanh,
+    ActivationKind.CLAMPED_SWIGLU: lambda x: functional.silu(1.702 * x.clamp(max=7)) / 1.702,
 }
 _FAR_LEFT = -1e30
 TF32_EPS = 2.0**-10
@@ -45,7 +51,7 @@ def gemm(
     x = scaled(terms, inner_products(terms)) + sum(terms.addends)
     if terms.gated:
         gate, up = halves(x)
-        x = activate(terms.activation, gate) * up
+        x = activate(terms.activation, gate) * up_factor(terms.activation, up)
     else:
         x = activate(terms.activation, x)
     result = store(x, terms.out_dtype if out is None else out.dtype).squeeze(terms.vector_dims)
@@ -79,9 +85,17 @@ def halves(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return x[..., :width], x[..., width:]
 
 
-def activate(kind: ActivationKind | None, x: torch.Tensor) -> torch.Tensor:
+def definition_of(kind: Activation) -> Callable[[torch.Tensor], torch.Tensor]:
+    return ACTIVATIONS[kind] if isinstance(kind, ActivationKind) else kind.definition
+
+
+def up_factor(kind: Activation | None, up: torch.Tensor) -> torch.Tensor:
+    return up.clamp(-7, 7) + 1 if kind is ActivationKind.CLAMPED_SWIGLU else up
+
+
+def activate(kind: Activation | None, x: torch.Tensor) -> torch.Tensor:
     """The activation; at -inf its limit, where torch's formulas multiply infinity by 0."""
-    return x if kind is None else ACTIVATIONS[kind](x.clamp(min=_FAR_LEFT))
+    return x if kind is None else definition_of(kind)(x.clamp(min=_FAR_LEFT))
 
 
 def spacing(x: torch.Tensor, dtype: torch.dtype, eps: float | None = None) -> torch.Tensor:

@@ -7,7 +7,7 @@ import torch
 
 from ..errors import InvalidProblemError, NotSupportedError
 from ..packing import Packed, unpack
-from ..problem import PRECISIONS, SCALE_BLOCKS, arithmetic_for
+from ..problem import PRECISIONS, SCALE_BLOCKS, Activation, activation_named, arithmetic_for
 from ..problem.formats import Arithmetic
 from ..types import ActivationKind, ElementKind
 
@@ -26,7 +26,7 @@ class Terms:
     initial: float
     factors: list[torch.Tensor | float]
     addends: list[torch.Tensor]
-    activation: ActivationKind | None
+    activation: Activation | None
     gated: bool
     out_dtype: torch.dtype
     vector_dims: tuple[int, ...]  # dimensions of the result that vector operands take away
@@ -67,8 +67,6 @@ def read_terms(
     left, right = torch.atleast_2d(left), right[:, None] if right.dim() == 1 else right
     if 0 in (a.ndim, b.ndim) or left.shape[-1] != right.shape[-2]:
         raise InvalidProblemError(f"a of shape {tuple(a.shape)} and b of shape {tuple(b.shape)} differ in K")
-    if activation is not None and str(activation) not in map(str, ActivationKind):
-        raise InvalidProblemError(f"activation is {activation!r}; these are: {', '.join(map(str, ActivationKind))}")
     if gated and right.shape[-1] % 2:
         raise InvalidProblemError(f"a gated product needs an even n, as [gate | up]; n is {right.shape[-1]}")
     if isinstance(scale_b, torch.Tensor) and scale_b.dim() > 1 and scale_b.shape[-2] > 1:
@@ -94,7 +92,7 @@ def read_terms(
         initial,
         factors + [alpha] * (alpha != 1),
         addends,
-        None if activation is None else ActivationKind(activation),
+        activation_named(activation),
         gated,
         out_dtype,
         vector_dims,

@@ -45,17 +45,17 @@ class Program:
         self._pack = struct.Struct(f"Q2d{addresses}Q").pack_into
         arguments = [argument for launch in launches for argument in launch.kernel.runtime_arguments]
         descriptors = sum(isinstance(argument, Descriptor) for argument in arguments)
-        most = len(_WORDS) + 2 * len(arguments) + 13 * descriptors + 5 * len(launches)  # words of either kind
+        most = len(_WORDS) + 2 * len(arguments) + 17 * descriptors + 5 * len(launches)  # words of either kind
         self._fixed_words = round_up(most, _MAP_WORDS)
         memory = mmap.mmap(-1, 8 * (2 * self._fixed_words + descriptors * _MAP_WORDS), mmap.MAP_PRIVATE)  # so aligned
         self._frame, self._base = memoryview(memory).cast("q"), ctypes.addressof(ctypes.c_char.from_buffer(memory))
         self._free, self._values_at = len(_WORDS), self._fixed_words + descriptors * (_MAP_WORDS + 1)
         self._frame[len(SLOTS)], self._pdl = _TRUE, all(launch.pdl for launch in launches)
         self._symbols: dict[str, int] = {}
-        self.symbols: list[Symbol] = []  # whose values `bind` takes
+        self.symbols: list[Any] = []  # whose values `bind` takes
         self._shifted: list[tuple[int, int, int, int]] = []  # a word, made from a slot, another word and an alignment
         # For each descriptor: a view of it, the words with the address that it holds and should hold, and its encoder.
-        self._maps: list[tuple[Any, int, int, Callable[[int], int]]] = []
+        self._maps: list[tuple[Any, int, int, Callable[[], int]]] = []
         with _current(self._context):
             self._steps = [self._prepare(launch, device) for launch in launches]
         self._region = self._frame[self._fixed_words : self._values_at + len(self.symbols)].cast("B")
@@ -78,7 +78,9 @@ class Program:
                 frame[word] = -(-(frame[slot] + frame[offset]) // alignment) * alignment
             if self._state is None:
                 for _, held, wanted, encode in self._maps:
-                    frame[held] = encode(frame[wanted])
+                    if status := encode():
+                        _check(status)
+                    frame[held] = frame[wanted]
                 self._state = state
             for view, held, wanted, _ in self._maps:
                 if frame[held] != frame[wanted]:
@@ -152,6 +154,11 @@ class Program:
             self.symbols.append(value)
         return self._symbols[value.name]
 
+    def _array(self, values: Sequence[Any]) -> ctypes.c_void_p:
+        start = self._values_at + len(self.symbols)
+        self.symbols += values
+        return ctypes.c_void_p(self._base + 8 * start)
+
     def _address(self, place: Place, alignment: int = 1) -> int:
         if type(place.offset) is int and not place.offset and alignment == 1:
             return SLOTS.index(place.slot)
@@ -162,28 +169,25 @@ class Program:
         """The words of a descriptor's parameters: itself, its shape and its strides."""
         word = self._fixed_words + len(self._maps) * _MAP_WORDS
         shape, strides = ([self._word(x) for x in numbers] for numbers in (descriptor.shape, descriptor.strides))
-        itemsize = descriptor.dtype.itemsize
-        rest = (
-            [driver.cuuint32_t(size) for size in (box.shape[3], descriptor.lines or box.shape[2], 1, 1)],
-            [driver.cuuint32_t(1)] * len(shape),
-            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            driver.CUtensorMapSwizzle(box.swizzle),
-            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        )
+        itemsize, location = descriptor.dtype.itemsize, self._base + 8 * word
         dtype = _Type.CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 if descriptor.round_tf32 else _TYPE_BY_SIZE[itemsize]
-        # These integers are views of the frame.
-        sizes = [driver.cuuint64_t(_ptr=self._base + 8 * x) for x in shape[::-1]]
-        steps = [driver.cuuint64_t(_ptr=self._base + 8 * self._word(x * itemsize)) for x in descriptor.strides[-2::-1]]
-        location = self._base + 8 * word
-
-        def encode(address: int) -> int:
-            """CUTLASS then clears a bit for small tensors, against a fault on Blackwell. On Hopper it is never set."""
-            encoded = _check(*driver.cuTensorMapEncodeTiled(dtype, len(sizes), address, sizes, steps, *rest))
-            ctypes.memmove(location, encoded.getPtr(), 8 * _MAP_WORDS)
-            return address
-
         held, wanted = self._values_at - 1 - len(self._maps), self._address(descriptor.place)
+        # The address, the sizes and the strides are views of the frame.
+        encode = functools.partial(
+            _encoder(),
+            ctypes.c_void_p(location),
+            int(dtype),
+            len(shape),
+            ctypes.c_void_p.from_address(self._base + 8 * wanted),
+            self._array(descriptor.shape[::-1]),
+            self._array([x * itemsize for x in descriptor.strides[-2::-1]]),
+            (ctypes.c_uint32 * 4)(box.shape[3], descriptor.lines or box.shape[2], 1, 1),
+            (ctypes.c_uint32 * 4)(1, 1, 1, 1),
+            int(driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
+            box.swizzle,
+            int(driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
+            int(driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+        )
         self._maps.append((driver.CUtensorMap(location), held, wanted, encode))
         return [word, *shape, *strides]
 
@@ -220,6 +224,16 @@ def _load(kernel: Kernel, device: Device) -> tuple[Binary, Any]:
         _check(*driver.cuFuncSetAttribute(function, limit, binary.shared_memory))
         _loaded[key] = (binary._replace(cubin=b""), function)
     return _loaded[key]
+
+
+@functools.cache
+def _encoder() -> Callable[..., int]:
+    """`cuTensorMapEncodeTiled`. Its binding copies every array and the result, which a new row count cannot afford.
+
+    CUTLASS then clears a bit for small tensors, against a fault on Blackwell. On Hopper it is never set.
+    """
+    status, address, _ = driver.cuGetProcAddress(b"cuTensorMapEncodeTiled", 12000, 0)
+    return ctypes.PYFUNCTYPE(ctypes.c_int)(int(_check(status, address)))
 
 
 def _latest_nodes(stream: int) -> list[int]:

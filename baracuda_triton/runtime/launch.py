@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from ..problem import DECLARED, Device
+from ..problem import DECLARED, Device, activation_named
 from ..problem.operands import ADDRESS_SLOTS
 
 # What a run is given, in order. A launch names these; offsets into the workspace are added by the runner.
@@ -87,12 +87,18 @@ class Descriptor:
 
 @dataclass(frozen=True, slots=True)
 class DeviceFunction:
-    """A function in `kernels`, by name: describing a launch does not import Triton."""
+    """A function in `kernels`, by name: describing a launch does not import Triton.
+
+    With a digest of its source, it is a field of the registered activation that `module` names.
+    """
 
     module: str
     name: str
+    digest: str = ""
 
     def resolve(self) -> Any:
+        if self.digest:
+            return getattr(activation_named(self.module), self.name)
         return getattr(importlib.import_module(f"baracuda_triton.kernels.{self.module}"), self.name)
 
 

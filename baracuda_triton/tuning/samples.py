@@ -124,6 +124,9 @@ _SERIES: list[tuple[tuple[Kind, Kind], Callable[[random.Random], Sizes], int, fl
     (_BF16, _few_waves, 660, 1e11, [{}, _RRR, _CRR]),
     (_F32, _square, 14, 7e10, [_RRR, {}]),
     ((Kind.F32, Kind.F32), _square, 14, 1.4e11, [_RRR, {}]),
+    ((Kind.S8, Kind.S8), _square, 40, 3e11, [_S8, _SCALED]),
+    (_BF16, _square, 45, 2e11, [{}, _RRR, _CRR]),
+    (_BF16, _round_layer, 40, 1e11, [{"c": True}]),
 ]
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import operator
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ import torch
 from ..errors import InvalidProblemError
 from ..planner.user_tables import layout_of
 from ..problem import HOST, PRECISIONS, Device, Grouping, Problem, device_for
+from ..problem.activations import ACTIVATIONS_BY_NAME
 from ..problem.dense import dense_problem
 from ..types import ActivationKind, ElementKind
 
@@ -34,7 +35,7 @@ _SYNONYMS = {
     **{"i8": "s8", "int4": "s4", "uint4": "u4", "fp8_e4m3": "e4m3", "fp8_e5m2": "e5m2"},
 }
 
-CHOICES: Mapping[str, tuple[str, ...]] = {
+CHOICES: Mapping[str, Collection[str]] = {
     "dtype": _OPERAND_TYPES,
     "b_dtype": _OPERAND_TYPES,
     "out_dtype": tuple(_RESULT_TYPES),
@@ -42,7 +43,7 @@ CHOICES: Mapping[str, tuple[str, ...]] = {
     "precision": PRECISIONS,
     "layout": tuple(a + b + d for d in "rc" for a in "rc" for b in "cr"),
     "grouping": tuple(str(grouping) for grouping in Grouping if grouping is not Grouping.NONE),
-    "activation": tuple(map(str, ActivationKind)),
+    "activation": ACTIVATIONS_BY_NAME.keys(),
 }
 SMALLEST: Mapping[str, int] = {"m": 1, "n": 1, "k": 0, "batch": 1, "groups": 0, "scale_group": 0}
 
@@ -71,6 +72,7 @@ class Shape:
     activation: str | ActivationKind | None = None
     gated: bool = False
     preactivation: bool = False
+    derivative: bool = False
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -101,7 +103,7 @@ class Shape:
             batch=self.groups or self.batch,
             out_dtype=_RESULT_TYPES.get(str(self.out_dtype)),
             bias=_RESULT_TYPES.get(str(self.bias_dtype), _usual_bias(a_kind)) if self.bias else None,
-            activation=ActivationKind(self.activation) if self.activation else None,
+            activation=self.activation,
             gated=self.gated,
             c=self.c,
             scales=self.scales,
@@ -109,6 +111,7 @@ class Shape:
             split_f32=self.precision,
             grouping=Grouping(self.grouping) if self.groups else Grouping.NONE,
             preactivation=self.preactivation,
+            derivative=self.derivative,
         )
 
     @classmethod
@@ -131,12 +134,13 @@ class Shape:
             grouping=str(problem.grouping) if grouped else "rows",
             scales=bool(problem.scale_a or problem.scale_b),
             scale_group=problem.b_format.scale_block,
-            c=problem.c is not None,
+            c=problem.c is not None and not problem.derivative,
             bias=problem.bias is not None,
             bias_dtype=None if bias == _usual_bias(problem.a_kind) else _TYPE_NAMES.get(bias),
-            activation=problem.activation,
-            gated=problem.gated,
+            activation=str(problem.activation),
+            gated=problem.gated or problem.derivative == "gated",
             preactivation=problem.preactivation is not None,
+            derivative=bool(problem.derivative),
         )
 
     def __repr__(self) -> str:

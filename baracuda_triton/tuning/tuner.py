@@ -106,7 +106,8 @@ def _one_for_each_entry(problems: list[Problem]) -> list[Problem]:
     first: dict[tuple[str, str], Problem] = {}
     for problem in problems:
         require_gpu(problem.device)
-        first.setdefault((problem.device.name, table_key(problem)), problem)
+        # Parts share the entry of the same product in one allocation.
+        first.setdefault((problem.device.name, table_key(problem)), problem._replace(parts=()))
     return list(first.values())
 
 

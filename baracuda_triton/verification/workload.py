@@ -12,6 +12,7 @@ from ..problem import ALIGNMENT, Grouping, Layout, Problem
 from ..problem.operands import IN_POINTER_ARRAYS, INPUTS, OUTPUTS
 from ..problem.pointer_arrays import Matrices, upload_arrays
 from ..reference import Expectation, expect
+from ..reference.bound import expect_derivative
 from ..runtime.launch import in_slot_order, stream_reader
 from ..types import ElementKind
 from .data import Buffer, GroupSizes, Part, Values, group_ends, parts_of
@@ -136,6 +137,8 @@ class Workload:
             return depth(problem.b_kind.packing), part.n
         if name == "scale_b" and problem.b_format.scale_block:
             return depth(problem.b_format.scale_block), part.n
+        if name in ("c", "d") and problem.derivative == "gated":
+            return part.m, range(2 * len(part.n))
         return part.m, range(len(part.n) // 2) if name == "d" and problem.gated else part.n
 
     def _allocate(self, name: str) -> Buffer:
@@ -169,6 +172,11 @@ class Workload:
         buffer = self.buffers[name]
         plain: dict[str, Any] = {} if name == "d" else {"activation": None, "gated": False}
         plain["out_dtype"] = buffer.view.dtype
+        if name == "row_sums":
+            a = self.arguments(self.parts[0])["a"]
+            return expect(a, a.new_ones(self.problem.k, 1), out_dtype=buffer.view.dtype, precision="ieee")
+        if self.problem.derivative:
+            return expect_derivative(**self.arguments(self.parts[0]) | {"gated": self.problem.derivative == "gated"})
         if self.problem.grouping is Grouping.NONE:
             return expect(**self.arguments(self.parts[0]) | plain)
         # Outside every group, offsets give beta * C or zeros, and pointer arrays leave what was there.

@@ -86,19 +86,14 @@ TMA_CASES = {
         Kind.S8,
         {"m": 70, "n": 80, "k": 528, "out_dtype": torch.int8, "scales": True},
     ),
-    "stream-K": (TWO_GROUPS + ", stream_k", Kind.BF16, {"m": 300, "n": 200, "c": True, "activation": "gelu"}),
-    "stream-K in many parts": (
-        THIN + ", stream_k",
-        Kind.BF16,
-        {"b_kind": Kind.S4, "m": 9, "n": 64, "k": 1152, "scale_group": 128},
-    ),
-    "stream-K, integers": ("tma 128x160x128, 8 warps, 3 stages, stream_k", Kind.S8, {"m": 100, "n": 144, "k": 528}),
-    "stream-K in turns": (
-        "tma 128x192x64, 8 warps, 4 stages, pingpong, stream_k",
-        Kind.BF16,
-        {"m": 100, "n": 200, "batch": 5, "bias": BF16},
-    ),
-    "stream-K with multicast": (PINGPONG + ", stream_k, cluster 2x1x1", Kind.F16, {"layout": "crr", "k": 200}),
+    "C in turns": (PINGPONG, Kind.BF16, {"c": True, "batch": 2, "bias": BF16, "out_dtype": torch.float32}),
+    "derivative": (PINGPONG, Kind.BF16, {"layout": "rrr", "derivative": True, "activation": "gelu"}),
+    "gated derivative": (SWAPPED, Kind.BF16, {"derivative": True, "gated": True, "activation": "clamped_swiglu"}),
+    "row sums": ("tma 128x96x64, 8 warps, 3 stages", Kind.BF16, {"layout": "crr", "row_sums": True}),
+    "row sums, split": (PINGPONG + ", cluster 1x2x1, split 2", Kind.F16, {"layout": "crr", "row_sums": True}),
+    "siblings": ("tma 64x96x64, 4 warps, 3 stages", Kind.BF16, {"m": 70, "n": 128, "bias": BF16, "parts": (2, 1, 1)}),
+    "siblings, cluster sum": (THIN + ", cluster 1x1x2", Kind.BF16, {"m": 9, "n": 64, "parts": (1, 2)}),
+    "up apart": (PINGPONG, Kind.BF16, {"n": 288, "bias": BF16, "gated": True, "preactivation": True, "parts": (1, 1)}),
     "f16x3": (
         "tma 128x128x64, 8 warps, 3 stages, pack",
         Kind.F32_STRICT,
@@ -130,4 +125,6 @@ TMA_CASES = {
 
 def build(device, config, kind, options):
     options = {"m": 200, "n": 264, "k": 264, "b_kind": kind} | options
-    return dense_problem(device, kind, **options), Config.parse(config)
+    parts = options.pop("parts", ())
+    batch = {"batch": sum(parts)} if parts and not options.get("gated") else {}
+    return dense_problem(device, kind, **options, **batch).replace(parts=parts), Config.parse(config)

@@ -26,7 +26,6 @@ from baracuda_triton.runtime import compiler
 from baracuda_triton.runtime import interpreter as our_interpreter
 from baracuda_triton.runtime.launch import Descriptor, map_leaves
 
-TOKEN = 0x1234567
 changed = threading.Condition()
 role = threading.local()
 
@@ -142,36 +141,6 @@ def send(values, block, address, barrier):
     role.cluster.inboxes[integer(block), integer(address)] = values
     if integer(block) != role.rank:
         signal(integer(block), barrier, nbytes=-nbytes)
-
-
-def spill(values, slot, width, padded):
-    """A warp group stands for its four warps, so it fills four slots."""
-    data = np.ascontiguousarray(values.handle.data[:, :width])
-    ctypes.memmove(integer(slot) + 4 * 128, data.tobytes(), data.nbytes)
-
-
-def restore(values, slot, width, padded, adds):
-    data = values.handle.data.copy()
-    used = data[:, :width]
-    part = np.frombuffer(ctypes.string_at(integer(slot) + 4 * 128, used.nbytes), data.dtype).reshape(used.shape)
-    used[...] = used + part if adds else part
-    return tensor(data, values.dtype)
-
-
-def flag(slot):
-    return ctypes.c_int64.from_address(integer(slot))
-
-
-def raise_flag(slot):
-    with changed:
-        flag(slot).value = TOKEN
-        changed.notify_all()
-
-
-def take_flag(slot):
-    """Clusters run one after another here, so waiting for a later one is a deadlock."""
-    wait_until(lambda: flag(slot).value == TOKEN)
-    flag(slot).value = 0
 
 
 def put(addresses, offsets, values):
@@ -299,7 +268,7 @@ def install(monkeypatch):
             **{name: lambda *args, name=name: getattr(tl, name)(*args) for name in ("program_id", "num_programs")},
             **{
                 name: lambda *args, name=name, **named: getattr(tl, name)(*args, **named)
-                for name in ("where", "minimum", "maximum", "load", "pointer_type", "fma")
+                for name in ("where", "minimum", "maximum", "load", "store", "sum", "pointer_type", "fma")
             },
             "arange": lambda start, end, layout: tl.arange(start, end),
             "full": lambda shape, fill, dtype, layout: tl.full(shape, fill, dtype),
@@ -334,7 +303,7 @@ def install(monkeypatch):
             "load": load,
             "put": put,
             "copy_out": copy_out,
-            **{x.__name__: x for x in (send, spill, restore, raise_flag, take_flag)},
+            "send": send,
             "receive": lambda like, address: role.cluster.inboxes[role.rank, integer(address)],
         },
         type(interpreter.interpreter_builder): {

@@ -38,7 +38,7 @@ REFUSED = [
     ({"bias": ones(6).double()}, InvalidProblemError, "bias is torch.float64 but a is torch.float32"),
     ({"scale_a": ones(4)}, InvalidProblemError, r"scale_a has shape \(4,\).*\(4, 1\)"),
     ({"scale_b": ones(2, 6)}, InvalidProblemError, r"scale_b has shape \(2, 6\)"),
-    ({"activation": "tanh"}, InvalidProblemError, "'tanh'.*gelu_tanh"),
+    ({"activation": "mish"}, InvalidProblemError, "'mish'.*gelu_tanh"),
     ({"activation": ["relu"]}, InvalidProblemError, "activation is"),
     ({"precision": "high"}, InvalidProblemError, "'high'.*split"),
     ({"alpha": ones()}, InvalidProblemError, "alpha is a Tensor"),

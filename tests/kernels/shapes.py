@@ -16,7 +16,7 @@ class Shape(NamedTuple):
     n: int
     k: int
     gap: int = 0
-    few_blocks: bool = False  # plan for a GPU of four SMs, so that a persistent block takes many tiles
+    few_blocks: bool = False  # plan for a GPU of two SMs, so that a persistent block takes many tiles
     seed: int = 0
 
     def sizes(self, family, config):
@@ -27,7 +27,7 @@ class Shape(NamedTuple):
     @property
     def device(self):
         device = device_for()
-        return device._replace(sm_count=4) if self.few_blocks and ON_GPU else device
+        return device._replace(sm_count=2) if self.few_blocks and ON_GPU else device
 
 
 def for_shapes(test):

@@ -95,12 +95,18 @@ CASES = [
     ("tma_cluster_sum", Family("u8", "ragged")),
     ("tma_cluster_sum_swap", Family("bf16", "ragged", bias=BF16, activation="gelu")),
     ("tma_cluster_sum_swap", Family("bf16*s4", scale_group=128)),
-    ("tma_stream_k", Family("bf16", layout="crr", activation="gelu", preactivation=True, **EVERY_TERM)),
-    ("tma_stream_k", Family("u8", "unaligned")),
-    ("tma_stream_k", Family("e4m3", "ragged", scales=True)),
-    ("tma_stream_k_swap", Family("bf16*s4", "ragged", scale_group=128)),
-    ("tma_stream_k_pingpong", Family("f16", "ragged", gated=True, activation="silu", bias=F16)),
-    ("tma_stream_k_pingpong", Family("s8", out_dtype=BF16, scales=True)),
+    ("pointer", Family("bf16", "unaligned", derivative=True, gated=True, activation="clamped_swiglu")),
+    ("pointer", Family("f16", "ragged", layout="crr", row_sums=True, out_dtype=F32)),
+    ("split", Family("f64", derivative=True, activation="gelu", row_sums=True)),
+    ("multistage", Family("bf16", layout="rrr", derivative=True, gated=True, activation="silu")),
+    ("tma_2", Family("f16", "ragged", layout="rrr", derivative=True, gated=True, activation="quick_gelu")),
+    ("tma_pingpong", Family("bf16", layout="rrr", derivative=True, gated=True)),
+    ("tma_multicast_swap", Family("bf16", layout="rrr", derivative=True, activation="gelu")),
+    ("tma_cluster_sum_swap", Family("bf16", derivative=True, activation="relu")),
+    ("tma_narrowed", Family("bf16", "ragged", layout="crr", row_sums=True, out_dtype=F32)),
+    ("tma_multicast", Family("bf16", layout="crr", row_sums=True)),
+    ("tma_split", Family("f16", layout="crr", row_sums=True)),
+    ("tma_swap", Family("bf16", layout="crr", row_sums=True, activation="tanh")),
     ("multistage", Family("bf16", activation="gelu", preactivation=True, gated=True, **EVERY_TERM)),
     ("multistage", Family("f16", "ragged", layout="crc", c=True)),
     ("multistage", Family("u8", out_dtype=torch.uint8, bias=I32)),
@@ -119,6 +125,8 @@ def test_each_element_is_within_its_bound(path, family, shape):
     batch, outer, shared = [(2, 1, ""), (1, 1, ""), (2, 1, "a"), (3, 1, "b"), (2, 2, "")][shape.seed % 5]
     if config.split > 1:
         outer = 1
+    if family.features.get("row_sums"):
+        batch = outer = 1
     sizes = shape.sizes(family, config)
     problem = family.problem(shape.device, *sizes, batch=batch, outer=outer, gap=shape.gap, shared=shared)
     in_place = problem.c == problem.d and not problem.gated and shape.gap == 1

@@ -146,6 +146,9 @@ def _random_family(api, a_kind, b_kind, generator):
             "gated": sometimes() and features["grouping"] is not Grouping.COLUMNS,
             "scale_group": generator.choice([0, 32, 64, 128]) if packed and a_kind is not b_kind else 0,
         }
+        features["gated"] |= features["activation"] == "clamped_swiglu"
+        if features["gated"] and features["grouping"] is Grouping.COLUMNS:
+            features |= {"gated": False, "activation": None}
     edges = generator.choice(["even", "even", "ragged", "unaligned"])
     return Family(f"{a_kind}*{b_kind}", edges, **{name: value for name, value in features.items() if value})
 

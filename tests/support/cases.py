@@ -32,7 +32,7 @@ class Family:
 
     def fitted(self, m, n, k):
         """The next sizes up that have this family's edges."""
-        halves = 2 if self.features.get("gated") else 1
+        halves = 2 if self.features.get("gated") and not self.features.get("derivative") else 1
 
         def fit(size, unit):
             if self.edges == "even":
@@ -60,7 +60,7 @@ class Family:
 
         def spread(name, operand):
             rows = -(-k // self.b_kind.packing) if name == "b" else m
-            columns = -(-k // self.a_kind.packing) if name == "a" else problem.width if name == "d" else n
+            columns = problem.shape_of(name)[1]
             row_major = self.features.get("layout", "rcr")[{"a": 0, "b": 1}.get(name, 2)] == "r"
             line = widened(max(columns if row_major else rows, 1)) + (not aligned)
             one = widened(line * (rows if row_major else columns))

@@ -31,6 +31,7 @@ class MockGpu:
             monkeypatch.setattr(driver, name, getattr(self, name))
         monkeypatch.setattr(cuda, "_primary_context", cuda._primary_context.__wrapped__)
         monkeypatch.setattr(cuda, "_loaded", {})
+        monkeypatch.setattr(cuda, "_encoder", lambda: self._encode)
         monkeypatch.setattr(cuda, "binary_for", self._binary_for)
         monkeypatch.setattr(plan, "is_ready", lambda kernel, device: kernel in self._compiled)
         monkeypatch.setattr(warming, "compile_in_parallel", self._compile)
@@ -66,13 +67,13 @@ class MockGpu:
     def cuCtxPopCurrent(self):
         return SUCCESS, self.contexts.pop()
 
-    def cuTensorMapEncodeTiled(self, dtype, rank, address, shape, strides, *options):
+    def _encode(self, target, dtype, rank, address, shape, strides, *options):
         """A descriptor is its address, its shape and its strides in bytes, the fastest dimension first."""
-        encoded = driver.CUtensorMap()
         if self.listening:
-            self.encoded.append(address)
-            ctypes.memmove(encoded.getPtr(), struct.pack("8q", address, *map(int, shape + strides)), 64)
-        return SUCCESS, encoded
+            self.encoded.append(address.value)
+            numbers = ctypes.string_at(shape, 32) + ctypes.string_at(strides, 24)
+            ctypes.memmove(target, struct.pack("q", address.value) + numbers, 64)
+        return 0
 
     def cuTensorMapReplaceAddress(self, view, address):
         ctypes.c_int64.from_address(view.getPtr()).value = address

@@ -8,7 +8,16 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from ..addressing import halves, pointers, select_matrix, store_tile, tile_columns, tile_lines
+from ..addressing import (
+    halves,
+    pointers,
+    select_matrix,
+    store_tile,
+    tile_columns,
+    tile_lines,
+    up_distance,
+    with_up_half,
+)
 from ..epilogue import apply_loading, apply_storing, load_operands
 from ..gluon_helpers import copy_to_shared, indices, lanes, sync_warps
 from ..parameters import Epilogue, Extent, Matrix, Pdl, View, Work
@@ -48,8 +57,9 @@ def _main_loop(a: Matrix, b: Matrix, work: Work, spec: gl.constexpr) -> gl.tenso
     a_view = View(pointers(a_view, work.row, work.k, 0, 0), a_view.row_stride, a_view.col_stride)
     b_view = View(pointers(b_view, work.col, work.k, 0, 0), b_view.row_stride, b_view.col_stride)
     left = work.depth
+    to_up = up_distance(b) if spec.up_apart else 0
     for first in gl.static_range(gl.constexpr(spec.stages)):
-        a_view, b_view, left = _copy(a_ring.index(first), b_ring.index(first), a_view, b_view, left, work, spec)
+        a_view, b_view, left = _copy(a_ring.index(first), b_ring.index(first), a_view, b_view, to_up, left, work, spec)
     async_copy.wait_group(spec.stages - 1)
 
     acc = zeros(spec)
@@ -61,7 +71,7 @@ def _main_loop(a: Matrix, b: Matrix, work: Work, spec: gl.constexpr) -> gl.tenso
             following = load_fragments(a_ring.index(stage), b_ring.index(stage), chunk, spec)
             acc = multiply(held, acc, spec)
             held = following
-        a_view, b_view, left = _copy(a_ring.index(stage), b_ring.index(stage), a_view, b_view, left, work, spec)
+        a_view, b_view, left = _copy(a_ring.index(stage), b_ring.index(stage), a_view, b_view, to_up, left, work, spec)
         async_copy.wait_group(spec.stages - 1)
         stage = gl.where(stage == spec.stages - 1, 0, stage + 1)
         following = load_fragments(a_ring.index(stage), b_ring.index(stage), 0, spec)
@@ -78,6 +88,7 @@ def _copy(
     b_tile: gl.shared_memory_descriptor,
     a: View,
     b: View,
+    to_up: gl.tensor,
     left: gl.tensor,
     work: Work,
     spec: gl.constexpr,
@@ -87,8 +98,10 @@ def _copy(
     i, inside = tile_lines(gl.arange(0, spec.tile_m, gl.SliceLayout(1, layout)), work.rows, spec.row_vector, spec)
     _copy_tile(a_tile, a, i[:, None], inside[:, None], left, spec.a_vector, spec)
     other: gl.constexpr = vector_layout(spec, spec.tile_n, spec.tile_k, spec.size, spec.b_k_major)
-    j, inside = tile_columns(gl.arange(0, spec.tile_n, gl.SliceLayout(1, other)), work, spec)
-    _copy_tile(b_tile, b, j[:, None], inside[:, None], left, spec.b_vector, spec)
+    columns = gl.arange(0, spec.tile_n, gl.SliceLayout(1, other))
+    j, inside = tile_columns(columns, work, spec)
+    both = with_up_half(b, to_up, columns[:, None], spec) if spec.up_apart else b
+    _copy_tile(b_tile, both, j[:, None], inside[:, None], left, spec.b_vector, spec)
     async_copy.commit_group()
     a = View(a.address + spec.tile_k * a.col_stride, a.row_stride, a.col_stride)
     return a, View(b.address + spec.tile_k * b.col_stride, b.row_stride, b.col_stride), left - spec.tile_k

@@ -42,6 +42,17 @@ def tensor_origin(descriptor: tma.tensor_descriptor, work: Work, end: gl.tensor,
 
 
 @gluon.jit
+def of_part(descriptor: tma.tensor_descriptor, later: gl.tuple, work: Work) -> gl.tuple:
+    """The descriptor of the part that holds the work's batch, and the origin there."""
+    batch = work.batch
+    for index in gl.static_range(len(later)):
+        if work.batch >= later[index].first:
+            descriptor = later[index].address
+            batch = work.batch - later[index].first
+    return descriptor, Origin(0, batch, 0)
+
+
+@gluon.jit
 def _at_most(index: gl.tensor, last: gl.tensor) -> gl.tensor:
     """Unsigned, so that the compiler can drop it for an index of 0."""
     return gl.minimum(index.to(gl.uint32), last.to(gl.uint32)).to(gl.int32)

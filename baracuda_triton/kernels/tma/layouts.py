@@ -1,9 +1,12 @@
-"""How the TMA kernel's tensors lie in shared memory and in registers."""
+"""How the TMA kernel's tensors lie in shared memory and in registers, and which part of a tile each holds."""
 
 from typing import Any
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+
+from ..addressing import shifted
+from ..parameters import Work
 
 
 @gluon.constexpr_function
@@ -30,3 +33,14 @@ def row_layout(cols: int, vector: int) -> gl.BlockedLayout:
     """Neighbouring threads hold neighbouring vectors of a row."""
     across = min(32, cols // vector)
     return gl.BlockedLayout([1, vector], [32 // across, across], [4, 1], [1, 0])
+
+
+@gluon.jit
+def share_of(work: Work, consumer: gl.tensor, spec: gl.constexpr) -> Work:
+    offset = 0 if spec.pingpong else consumer * spec.mma_m
+    return shifted(work, 0 if spec.swap else offset, offset if spec.swap else 0)
+
+
+@gluon.jit
+def subtile_of(work: Work, index: gl.tensor, spec: gl.constexpr) -> Work:
+    return shifted(work, index * spec.subtile if spec.swap else 0, 0 if spec.swap else index * spec.subtile)

@@ -18,6 +18,7 @@ def consume_tile(
     acc: gl.tensor,
     pipeline: Pipeline,
     scales: Matrix,
+    sums: Matrix,
     work: Work,
     first: gl.tensor,
     consumer: gl.tensor,
@@ -32,7 +33,7 @@ def consume_tile(
     elif spec.f16x3:
         steps, small = work.depth // 3 * 2 // spec.tile_k, acc
         if steps > 0:
-            small = _overlapped(acc, pipeline, steps, first, consumer, spec)
+            small = _overlapped(acc, pipeline, None, work, steps, first, consumer, spec)
         rest = Work(
             work.outer,
             work.batch,
@@ -48,7 +49,7 @@ def consume_tile(
     elif spec.promote or spec.via_registers:
         acc = _one_at_a_time(acc, acc, pipeline, scales, work, first, consumer, spec)
     elif (spec.grouping == "none" and spec.cluster_k == 1) or work.depth > 0:
-        acc = _overlapped(acc, pipeline, ceil_div(work.depth, spec.tile_k), first, consumer, spec)
+        acc = _overlapped(acc, pipeline, sums, work, ceil_div(work.depth, spec.tile_k), first, consumer, spec)
     else:
         _pass_turn(consumer, spec)
     # Integers are compiled as fp8, whose instruction Triton knows in every width, and the instruction then replaced.
@@ -57,23 +58,55 @@ def consume_tile(
 
 @gluon.jit
 def _overlapped(
-    zeros: gl.tensor, pipeline: Pipeline, steps: gl.tensor, first: gl.tensor, consumer: gl.tensor, spec: gl.constexpr
+    zeros: gl.tensor,
+    pipeline: Pipeline,
+    sums: Matrix,
+    work: Work,
+    steps: gl.tensor,
+    first: gl.tensor,
+    consumer: gl.tensor,
+    spec: gl.constexpr,
 ) -> gl.tensor:
-    """One product stays in flight, so it is the stage before that comes free. The first overwrites `zeros`,
-    unless they may be an earlier part's sums."""
+    """One product stays in flight, so it is the stage before that comes free. The first overwrites `zeros`."""
     stage, phase = place_of(first, spec)
     lhs, rhs = _operands(pipeline, stage, phase, consumer, spec)
-    acc = warpgroup_mma(lhs, rhs, zeros, use_acc=spec.stream_k and spec.pingpong, is_async=True)
-    for _ in range(1, steps):
+    acc = warpgroup_mma(lhs, rhs, zeros, use_acc=False, is_async=True)
+    if sums is not None:
+        due = _sum_rows(lhs, sums, work, 0, _first_due(work, spec), spec)
+    for step in range(1, steps):
         previous = stage
         stage, phase = advance(stage, phase, spec)
         lhs, rhs = _operands(pipeline, stage, phase, consumer, spec)
         acc = warpgroup_mma_init(warpgroup_mma_wait(1, (warpgroup_mma(lhs, rhs, acc, is_async=True),)))
         release(previous, spec)
+        if sums is not None:
+            due = _sum_rows(lhs, sums, work, step, due, spec)
     _pass_turn(consumer, spec)
     acc = warpgroup_mma_wait(0, (acc,))
     release(stage, spec)
     return acc
+
+
+@gluon.jit
+def _first_due(work: Work, spec: gl.constexpr) -> gl.tensor:
+    """The tiles that share rows of A take turns to sum them, a step each."""
+    across = ceil_div(work.col + work.cols, spec.tile_n)
+    column = ceil_div(work.col, spec.tile_n)  # the last tile may have moved back
+    return gl.where(column < across, (column + across - work.k // spec.tile_k % across) % across, -1)
+
+
+@gluon.jit
+def _sum_rows(
+    tile: gl.shared_memory_descriptor, sums: Matrix, work: Work, step: gl.tensor, due: gl.tensor, spec: gl.constexpr
+) -> gl.tensor:
+    """Of a column-major stage of A, while the tensor cores multiply it. Returns the next step that is due."""
+    if step == due:
+        layout: gl.constexpr = gl.BlockedLayout([8, 1], [2, 16], [4, 1], [1, 0])
+        i = gl.arange(0, spec.mma_m, gl.SliceLayout(1, layout))
+        target = pointers(select_matrix(sums, work), work.row, work.k // spec.tile_k + step, i, 0)
+        gl.store(target, gl.sum(tile.load(layout).to(gl.float32), 1), mask=i < work.rows)
+        due += ceil_div(work.col + work.cols, spec.tile_n)
+    return due
 
 
 @gluon.jit

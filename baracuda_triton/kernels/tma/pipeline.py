@@ -7,17 +7,18 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..gluon_helpers import lanes
-from ..parameters import BARRIER_BYTES, MOST_STAGES, Extent, Pipeline
+from ..parameters import BARRIER_BYTES, MOST_C_STAGES, MOST_STAGES, Extent, Pipeline
 from ..pdl import wait_for_previous
 from ..schedule import LANES, count_tiles, place_in_cluster
 from . import primitives
-from .stream_k import first_piece
 
 # Kinds of barrier, for each stage and for each consumer.
 FULL = gl.constexpr(0)  # the stage has landed
 EMPTY = gl.constexpr(MOST_STAGES)  # it has been multiplied, in every block that this one loads it for
 TURN = gl.constexpr(2 * MOST_STAGES)  # the consumer may start its tile in ping-pong, or add up its slices of K
 LOCK = gl.constexpr(2 * MOST_STAGES + 2)  # no barrier: a role holds it while it makes a descriptor
+C_FULL = gl.constexpr(2 * MOST_STAGES + 4)  # the same two for the rings of C, of both consumers
+C_EMPTY = gl.constexpr(2 * MOST_STAGES + 4 + 2 * MOST_C_STAGES)
 _WITH_PRODUCER, _WITH_CONSUMERS = gl.constexpr(2), gl.constexpr(3)  # 0 and 1 are the consumers' own
 
 
@@ -38,6 +39,10 @@ def set_up_barriers(spec: gl.constexpr) -> None:
             loads_a, loads_b = loads_stage(stage, spec)
             blocks = 1 + gl.where(loads_a, spec.cluster_n - 1, 0) + gl.where(loads_b, spec.cluster_m - 1, 0)
             primitives.init(barrier(EMPTY, stage), 4 * spec.parts * blocks)
+    if spec.c_stages > 0 and warp <= spec.consumers:  # the ring that this warp fills
+        for slot in gl.static_range(gl.constexpr(spec.c_stages)):
+            primitives.init(barrier(C_FULL, (warp - 1) * spec.c_stages + slot), 1)
+            primitives.init(barrier(C_EMPTY, (warp - 1) * spec.c_stages + slot), 4)
     if warp > 2:
         primitives.prefetch_descriptors()
         for consumer in gl.static_range(gl.constexpr(spec.consumers if spec.pingpong or spec.cluster_k > 1 else 0)):
@@ -107,4 +112,4 @@ def own_tiles(extent: Extent, spec: gl.constexpr) -> gl.tuple:
         wait_for_previous(spec)  # which may be writing the groups' sizes
     tiles = count_tiles(extent, lanes(LANES, 4), spec)
     first, step = gl.program_id(0) // spec.cluster_size, gl.num_programs(0) // spec.cluster_size
-    return first_piece(first, step, extent, spec) if spec.stream_k else first, tiles, step, lanes(32, 4)
+    return first, tiles, step, lanes(32, 4)

@@ -13,10 +13,6 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from ..gluon_helpers import sync_warps, tma_load
 
 _FIRST_THREAD = gl.constexpr("mov.b32 x, %tid.x; and.b32 x, x, 127; setp.eq.s32 p, x, 0; ")
-# A raised flag holds 64 arbitrary bits mixed with the launch's number, so a dirty workspace needs no clearing.
-_TOKEN = gl.constexpr(
-    "{ .reg .pred p; .reg .b64 x, token; mov.u64 token, %gridid; xor.b64 token, token, 0x7FB5C3A9E1D24687; "
-)
 
 
 @gluon.jit
@@ -176,40 +172,6 @@ def receive(like: gl.tensor, address: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def spill(values: gl.tensor, slot: gl.tensor, width: gl.constexpr, padded: gl.constexpr) -> None:
-    """Write a warp's share of the first `width` of an accumulator's `padded` columns to global memory, after a flag."""
-    count: gl.constexpr = values.numel // 128
-    text: gl.constexpr = _spilling(count, width, padded)
-    gl.inline_asm_elementwise(text, _registers(count, count) + ",l" * count, [values, slot], gl.int32, False, count)
-
-
-@gluon.jit
-def restore(
-    values: gl.tensor, slot: gl.tensor, width: gl.constexpr, padded: gl.constexpr, adds: gl.constexpr
-) -> gl.tensor:
-    """What `spill` wrote there: in place of `values`, or added to them."""
-    count: gl.constexpr = values.numel // 128
-    text: gl.constexpr = _restoring(count, width, padded, values.dtype if adds else None)
-    constraints: gl.constexpr = _registers(count, count) + ",l" * count
-    return gl.inline_asm_elementwise(text, constraints, [values, slot], values.dtype, False, count)
-
-
-@gluon.jit
-def raise_flag(slot: gl.tensor) -> None:
-    """Publish all that the warp has written."""
-    raising: gl.constexpr = "bar.warp.sync -1; elect.sync _|p, -1; @p st.release.gpu.global.b64 [$1], token; }"
-    gl.inline_asm_elementwise(_TOKEN + raising, "=r,l", [slot], gl.int32, False, 1)
-
-
-@gluon.jit
-def take_flag(slot: gl.tensor) -> None:
-    """Wait for it, and clear it: a graph's replays may share a token."""
-    waiting: gl.constexpr = "again: ld.acquire.gpu.global.b64 x, [$1]; setp.ne.b64 p, x, token; @p bra again; "
-    clearing: gl.constexpr = "bar.warp.sync -1; elect.sync _|p, -1; @p st.relaxed.gpu.global.b64 [$1], 0; }"
-    gl.inline_asm_elementwise(_TOKEN + waiting + clearing, "=r,l", [slot], gl.int32, False, 1)
-
-
-@gluon.jit
 def put(addresses: gl.tensor, offsets: gl.tensor, values: gl.tensor) -> None:
     bits: gl.constexpr = values.dtype.primitive_bitwidth
     gl.inline_asm_elementwise(
@@ -270,39 +232,6 @@ def _sending(count: int) -> str:
 def _receiving(count: int) -> str:
     loads = (f"ld.shared.v4.b32 {_four(i)}, [x + {512 * i}];" for i in range(0, count, 4))
     return f"{{ {_own_vector(count)} {' '.join(loads)} }}"
-
-
-@gluon.constexpr_function
-def _spilling(count: int, width: int, padded: int) -> str:
-    stores = (f"st.global.v4.b32 {place}, {_four(count + i)};" for i, place in _spilled(count, width, padded))
-    return f"{{ {_own_lane(2 * count)} {' '.join(stores)} }}"
-
-
-@gluon.constexpr_function
-def _restoring(count: int, width: int, padded: int, dtype: gl.dtype | None) -> str:
-    """A result may share its register with an operand, so loads go to others first."""
-    move = (
-        "mov.b32 ${0}, y{1};"
-        if dtype is None
-        else f"add.{'s32' if dtype.is_int() else 'rn.f32'} ${{0}}, ${{2}}, y{{1}};"
-    )
-    lines = [".reg .b32 y<4>;"]
-    for i, place in _spilled(count, width, padded):
-        lines.append(f"ld.global.cg.v4.b32 {{y0, y1, y2, y3}}, {place};")
-        lines += [move.format(i + j, j, count + i + j) for j in range(4)]
-    return f"{{ {_own_lane(2 * count)} {' '.join(lines)} }}"
-
-
-@gluon.constexpr_function
-def _spilled(count: int, width: int, padded: int) -> list[tuple[int, str]]:
-    """The first register of each vector, and its place. A thread has half as many as columns, for each 64 rows."""
-    used = [i for i in range(0, count, 4) if i % (padded // 2) < width // 2]
-    return [(i, f"[x + {128 + 512 * index}]") for index, i in enumerate(used)]
-
-
-@gluon.constexpr_function
-def _own_lane(address: int) -> str:
-    return f".reg .b64 x; .reg .b32 lane; mov.b32 lane, %laneid; mad.wide.u32 x, lane, 16, ${address};"
 
 
 @gluon.constexpr_function

@@ -7,9 +7,9 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from ..addressing import up_column
 from ..parameters import Extent, Pipeline, PointerArrays, Work
 from ..pdl import launch_dependents, wait_for_previous
-from ..schedule import ceil_div, first_cursor, place_in_cluster
+from ..schedule import ceil_div, first_cursor, locate, place_in_cluster
 from . import primitives
-from .descriptors import array_origin, corner, describe, fits, tensor_origin
+from .descriptors import array_origin, corner, describe, fits, of_part, tensor_origin
 from .pipeline import (
     EMPTY,
     FULL,
@@ -22,13 +22,13 @@ from .pipeline import (
     rhs_of,
     wait_for_barriers,
 )
-from .stream_k import locate_piece
 
 
 @gluon.jit
 def produce(
     a: tma.tensor_descriptor,
     b: tma.tensor_descriptor,
+    later_b: gl.tuple,
     arrays: PointerArrays,
     extent: Extent,
     lead: gl.tensor,
@@ -41,10 +41,9 @@ def produce(
         wait_for_barriers(True, spec)
     cursor = first_cursor()
     position = 0
-    count = 0
     stage, phase = place_of(position, spec)
     for tile in range(first, tiles, stride):
-        work, cursor = locate_piece(tile, count, cursor, extent, lanes, spec)
+        work, cursor = locate(tile, cursor, extent, lanes, spec)
         if arrays is None:
             a_origin = tensor_origin(a, work, work.k + work.depth, spec.grouping == "depth")
             b_origin = tensor_origin(b, work, work.k + work.depth, spec.grouping == "depth")
@@ -59,6 +58,8 @@ def produce(
                 b = describe(b, arrays.base, arrays.b, work, cols, work.depth, gl.constexpr(spec.b_block))
             a_origin = array_origin(a, arrays.base, arrays.a, work, rows)
             b_origin = array_origin(b, arrays.base, arrays.b, work, cols)
+        b_source = of_part(b, later_b, work) if spec.side_by_side else (b, b_origin)
+        up_source = (later_b[0].address, b_origin) if spec.up_apart else b_source
         steps = ceil_div(work.depth, spec.tile_k)
         signal_at = gl.where(tiles - tile <= stride, gl.maximum(steps - 1 - lead, 0), -1)
         for step in range(steps):
@@ -69,12 +70,11 @@ def produce(
                     wait_for_barriers(True, spec)
                 primitives.wait_for_cluster(spec.cluster_m * spec.cluster_n)
                 wait_for_previous(spec)
-            _fill((a, a_origin), (b, b_origin), work, work.k + step * spec.tile_k, pipeline, stage, spec)
+            _fill((a, a_origin), b_source, up_source, work, work.k + step * spec.tile_k, pipeline, stage, spec)
             if step == signal_at:
                 launch_dependents(spec)
             stage, phase = advance(stage, phase, spec)
             position += 1
-        count += 1
     if spec.multicasts:  # other blocks signal this one's barriers, so it must outlast their main loops
         for _ in range(gl.where(position > 0, spec.stages, 0)):  # with no steps, they may not even be set up
             primitives.wait(barrier(EMPTY, stage), phase ^ 1)
@@ -83,9 +83,16 @@ def produce(
 
 @gluon.jit
 def _fill(
-    a: gl.tuple, b: gl.tuple, work: Work, k: gl.tensor, pipeline: Pipeline, stage: gl.tensor, spec: gl.constexpr
+    a: gl.tuple,
+    b: gl.tuple,
+    up: gl.tuple,
+    work: Work,
+    k: gl.tensor,
+    pipeline: Pipeline,
+    stage: gl.tensor,
+    spec: gl.constexpr,
 ) -> None:
-    """`a` and `b` are each a descriptor and an origin."""
+    """`a`, `b` and B's `up` half are each a descriptor and an origin."""
     landed = barrier(FULL, stage)
     lhs_bits: gl.constexpr = spec.parts * spec.mma_m * pipeline.lhs.dtype.primitive_bitwidth // spec.b_packing
     rhs_bits: gl.constexpr = spec.rhs_boxes * spec.rhs_box * pipeline.rhs.dtype.primitive_bitwidth
@@ -97,11 +104,11 @@ def _fill(
         if spec.swap:
             _load_lhs(b, work.col, k // spec.b_packing, pipeline, stage, spec.b_k_major, spec)
         else:
-            _load_rhs(b, work.col, up_column(work), k, pipeline, stage, spec)
+            _load_rhs(b, work.col, up, work.col if spec.up_apart else up_column(work), k, pipeline, stage, spec)
     if loads_a:
         primitives.route_loads(landed, _mask(spec.cluster_n, spec.cluster_m), block_at(block_m, 0, block_k, spec))
         if spec.swap:
-            _load_rhs(a, work.row, 0, k, pipeline, stage, spec)
+            _load_rhs(a, work.row, a, 0, k, pipeline, stage, spec)
         else:
             _load_lhs(a, work.row, k, pipeline, stage, spec.a_k_major, spec)
 
@@ -122,29 +129,32 @@ def _load_lhs(
     spec: gl.constexpr,
 ) -> None:
     for part in gl.static_range(0, gl.constexpr(spec.parts), gl.constexpr(spec.lhs_lines // spec.mma_m)):
-        _load(source, line + part * spec.mma_m, k, pipeline.lhs.index(stage * spec.parts + part), pipeline, k_major)
+        load_box(source, line + part * spec.mma_m, k, pipeline.lhs.index(stage * spec.parts + part), pipeline, k_major)
 
 
 @gluon.jit
 def _load_rhs(
     source: gl.tuple,
     line: gl.tensor,
+    up_source: gl.tuple,
     up: gl.tensor,
     k: gl.tensor,
     pipeline: Pipeline,
     stage: gl.tensor,
     spec: gl.constexpr,
 ) -> None:
-    """With gating, the second half of the boxes start at the line `up`."""
+    """With gating, the second half of the boxes start at the line `up` of `up_source`."""
     rhs = rhs_of(pipeline, stage, spec)
     for start in gl.static_range(0, gl.constexpr(spec.mma_n), gl.constexpr(spec.rhs_lines)):
         target = rhs.slice(start, spec.rhs_box, 2 if spec.rhs_k_major else 3) if spec.rhs_box < spec.padded_n else rhs
-        first = up - spec.tile_width if spec.gated and start >= spec.tile_width else line
-        _load(source, first + start, k, target, pipeline, spec.rhs_k_major)
+        if spec.gated and start >= spec.tile_width:
+            load_box(up_source, up + (start - spec.tile_width), k, target, pipeline, spec.rhs_k_major)
+        else:
+            load_box(source, line + start, k, target, pipeline, spec.rhs_k_major)
 
 
 @gluon.jit
-def _load(
+def load_box(
     source: gl.tuple,
     line: gl.tensor,
     k: gl.tensor,

@@ -4,14 +4,15 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from ..addressing import halves, shifted, store_tile
+from ..addressing import halves, store_tile
 from ..epilogue import apply_loading, apply_storing, load_operands
 from ..gluon_helpers import indices, indices_in, sync_warps, tma_store
-from ..parameters import BARRIER_BYTES, Epilogue, Output, Work
+from ..parameters import BARRIER_BYTES, Epilogue, Output, Pipeline, Work
 from ..schedule import ceil_div, place_in_cluster
 from . import primitives
+from .addend import with_addend
 from .descriptors import Origin, corner
-from .layouts import row_layout
+from .layouts import row_layout, subtile_of
 from .pipeline import TURN, barrier, block_at
 from .unaligned import store_by_rows
 
@@ -22,7 +23,7 @@ def early_vectors(zeros: gl.tensor, epilogue: Epilogue, work: Work, spec: gl.con
     i, j = indices(cut(zeros, spec)[0])
     vectors = ()
     for index in gl.static_range(gl.constexpr(spec.subtiles)):
-        vectors += (load_operands(epilogue.loading, work_of(work, index, spec), i, j, spec),)
+        vectors += (load_operands(epilogue.loading, subtile_of(work, index, spec), i, j, spec),)
     return vectors
 
 
@@ -34,7 +35,7 @@ def write_part(
     descriptors: gl.tuple,
     origin: Origin,
     work: Work,
-    staging: gl.shared_memory_descriptor,
+    pipeline: Pipeline,
     stores: gl.tensor,
     consumer: gl.tensor,
     spec: gl.constexpr,
@@ -50,11 +51,13 @@ def write_part(
     if spec.loop_subtiles:
         for turn in range(len(subtiles)):
             subtile = pick(subtiles, turn, 0)
-            stores = _write_subtile(subtile, epilogue, descriptors, origin, work, turn, staging, consumer, stores, spec)
+            stores = _write_subtile(
+                subtile, epilogue, descriptors, origin, work, turn, pipeline, consumer, stores, spec
+            )
     else:
         for index in gl.static_range(len(subtiles)):
             stores = _write_subtile(
-                subtiles[index], epilogue, descriptors, origin, work, index, staging, consumer, stores, spec
+                subtiles[index], epilogue, descriptors, origin, work, index, pipeline, consumer, stores, spec
             )
     return stores
 
@@ -66,7 +69,7 @@ def write_sum_of_slices(
     descriptors: gl.tuple,
     origin: Origin,
     work: Work,
-    staging: gl.shared_memory_descriptor,
+    pipeline: Pipeline,
     consumer: gl.tensor,
     spec: gl.constexpr,
 ) -> None:
@@ -89,7 +92,7 @@ def write_sum_of_slices(
     stores = 0
     i, j = indices(cuts[0])
     for dealt in range(own, spec.subtiles, spec.cluster_k):
-        at = work_of(work, dealt, spec)
+        at = subtile_of(work, dealt, spec)
         loaded = load_operands(epilogue.loading, at, i, j, spec)
         primitives.wait(arrived, 0)
         sums = ()
@@ -100,14 +103,14 @@ def write_sum_of_slices(
             sums += (total,)
             inbox += slices
         inputs = apply_loading(epilogue, sums, loaded, at)
-        stores = _write_subtile(inputs, epilogue, descriptors, origin, work, dealt, staging, consumer, stores, spec)
+        stores = _write_subtile(inputs, epilogue, descriptors, origin, work, dealt, pipeline, consumer, stores, spec)
 
 
 @gluon.jit
 def _inputs(
     acc: gl.tuple, vectors: gl.tuple, epilogue: Epilogue, work: Work, index: gl.tensor, spec: gl.constexpr
 ) -> gl.tuple:
-    at = work_of(work, index, spec)
+    at = subtile_of(work, index, spec)
     i, j = indices(acc[0])
     loaded = load_operands(epilogue.loading, at, i, j, spec) if vectors is None else vectors
     return apply_loading(epilogue, acc, loaded, at)
@@ -121,21 +124,23 @@ def _write_subtile(
     origin: Origin,
     work: Work,
     index: gl.tensor,
-    staging: gl.shared_memory_descriptor,
+    pipeline: Pipeline,
     consumer: gl.tensor,
     stores: gl.tensor,
     spec: gl.constexpr,
 ) -> gl.tensor:
     ready: gl.constexpr = spec.loads_together or spec.cluster_k > 1
     inputs = subtile if ready else _inputs(subtile, None, epilogue, work, index, spec)
-    at = work_of(work, index, spec)
+    at = subtile_of(work, index, spec)
+    if spec.c_stages > 0:
+        inputs = with_addend(inputs[0], epilogue, at, pipeline, stores // len(epilogue.outputs), consumer, spec)
     results = apply_storing(epilogue, inputs, at)
     for output in gl.static_range(len(results)):
         if spec.by_rows:
             rows = primitives.reserved(spec.reserved_bytes) + consumer * spec.rows_bytes
             store_by_rows(results[output], epilogue.outputs[output].matrix, at, rows, spec.swap)
         else:
-            buffer = staging.index(2 * consumer + (stores + output) % 2)
+            buffer = pipeline.d.index(2 * consumer + (stores + output) % 2)
             _store(results[output], epilogue.outputs[output], descriptors[output], origin, at, buffer)
     return stores + len(results)
 
@@ -175,11 +180,6 @@ def cut(acc: gl.tensor, spec: gl.constexpr) -> gl.tuple:
         return cut(left, spec) + cut(right, spec)
     else:
         return (acc.permute(1, 0) if spec.swap else acc,)
-
-
-@gluon.jit
-def work_of(work: Work, index: gl.tensor, spec: gl.constexpr) -> Work:
-    return shifted(work, index * spec.subtile if spec.swap else 0, 0 if spec.swap else index * spec.subtile)
 
 
 @gluon.jit

@@ -6,5 +6,4 @@ back, and `modules` gives a module the rewritten methods.
 """
 
 from .affine import is_affine
-from .guards import bound_forward
 from .modules import change_class, fuse

@@ -14,7 +14,8 @@ from torch.nn import Module, Sequential
 from torch.nn.utils import parametrize
 
 from ...errors import NotSupportedError
-from .guards import ORIGINAL_CLASSES, STOCK_SEQUENCE, bound_forward, is_layer
+from ..watchers import bound_forward
+from .guards import ORIGINAL_CLASSES, STOCK_SEQUENCE, is_layer
 from .rewriting import SITES, Rewriter, Site
 from .source import definition_of, innermost, recompiled
 

@@ -19,7 +19,8 @@ from typing import Any, NamedTuple
 import torch
 
 from .guards import Known, is_layer
-from .products import Input, Tree, products_in
+from .products import Input, Product, Siblings, Tree, epilogues_in, products_in
+from .siblings import sibling_calls
 from .source import parsed
 from .symbolic import Evaluator, Formula, NotFusableError, Scope
 
@@ -32,7 +33,7 @@ Block = list[ast.stmt]
 
 class Site(NamedTuple):
     guard: Callable[..., Any]
-    tree: Tree
+    tree: Tree | type[Siblings]
 
 
 class Candidate(NamedTuple):
@@ -44,7 +45,8 @@ class Candidate(NamedTuple):
 
     @property
     def gain(self) -> int:
-        return sum(len(product.epilogue) for product in products_in(self.tree))
+        steps = sum(len(epilogue) for _, epilogue in epilogues_in(self.tree))
+        return steps + sum(product.ends_an_mlp for product in products_in(self.tree))
 
 
 class Window(Evaluator, Scope):
@@ -105,9 +107,11 @@ class Rewriter:
         """`after` is all that can run after the block, in order. `roots` are variables with a typical value."""
         result: Block = []
         while block:
-            candidates = [x for x in self._candidates(block, after, roots) if 0 < x.gain < below]
-            best = max(candidates, key=lambda x: x.gain, default=None)
-            if not best or best.window.results == 1:  # that is one call, whose callee has its own fusions
+            best = self._best(block, after, roots, below)
+            if not best and below == math.inf and (calls := self._sibling_calls(block, after, roots)):
+                own, block = block[: calls[-1][0] + 1], block[calls[-1][0] + 1 :]
+                result.append(self._joined(own, calls, roots))
+            elif not best:
                 first, *block = block
                 result.append(self._descend(first, block + after, roots))
             elif expressions := [x for x in best.window.inputs if not isinstance(x, ast.Name)]:
@@ -116,6 +120,69 @@ class Rewriter:
                 own, block = block[: best.length], block[best.length :]
                 result.append(self._branch(best, own, block + after, roots))
         return result
+
+    def _best(self, block: Block, after: Block, roots: Mapping[str, Any], below: float = math.inf) -> Candidate | None:
+        """None if that is one call, whose callee has its own fusions."""
+        candidates = [x for x in self._candidates(block, after, roots) if 0 < x.gain < below]
+        best = max(candidates, key=lambda x: x.gain, default=None)
+        return best if best and best.window.results > 1 else None
+
+    def _sibling_calls(self, block: Block, after: Block, roots: Mapping[str, Any]) -> list[tuple[int, ast.Call]]:
+        """Up to the first statement that has a fusion of its own."""
+        code = self._function.__code__
+        variables = {*code.co_varnames, *code.co_cellvars, *code.co_freevars} - set(roots)
+        calls = sibling_calls(
+            block[:_MAX_STATEMENTS],
+            lambda call: self._layer_calls([call], roots) is not None,
+            lambda name: name in variables or name.startswith(_TEMPORARY),
+        )
+        later = range(1, calls[-1][0] + 1 if calls else 0)
+        end = next((index for index in later if self._best(block[index:], after, roots)), _MAX_STATEMENTS)
+        calls = [call for call in calls if call[0] < end]
+        rebinds = calls and any(_assigned(statement) & set(roots) for statement in block[: calls[-1][0]])
+        return calls if len(calls) > 1 and not rebinds else []
+
+    def _layer_calls(self, calls: Sequence[ast.Call], roots: Mapping[str, Any]) -> Window | None:
+        """None unless each is one layer's product of a variable, and nothing else."""
+        window = Window(self._function, roots)
+        try:
+            values = [window.evaluate(call, window) for call in calls]
+            trees = [value.tree() for value in values if isinstance(value, Formula)]
+        except NotFusableError:
+            return None
+        plain = trees == [Product(index, Input(index)) for index in range(len(calls))] and len(window.layers) == len(
+            calls
+        )
+        return (
+            window
+            if plain and all(isinstance(x, ast.Name) and window.is_private(x.id) for x in window.inputs)
+            else None
+        )
+
+    def _joined(self, statements: Block, calls: list[tuple[int, ast.Call]], roots: Mapping[str, Any]) -> ast.stmt:
+        """The calls run first, and the statements take their results."""
+        window = self._layer_calls([call for _, call in calls], roots)
+        assert window is not None
+        names = [next(self._temporaries) for _ in calls]
+        branch, run = self._guarded(window, Siblings, statements[0], roots)
+        self.epilogues += [(layer.value, ["shared input"]) for layer in window.layers]
+        branch.body = [parsed(f"{', '.join(names)} = {run}({ast.unparse(window.inputs[0])},))", statements[0])]
+        results = {id(call): parsed(name, call).value for (_, call), name in zip(calls, names, strict=True)}
+        for index, statement in enumerate(statements):
+            branch.body.append(copy.deepcopy(statement, dict(results)))
+            branch.body += [
+                parsed(f"{x} = None", statement) for (at, _), x in zip(calls, names, strict=True) if at == index
+            ]
+        branch.orelse = statements
+        return ast.fix_missing_locations(branch)
+
+    def _guarded(self, window: Window, tree: Any, place: ast.stmt, roots: Mapping[str, Any]) -> tuple[Any, str]:
+        """A new site's empty branch, and the call of its tree up to the inputs."""
+        site, layers = f"{SITES}[{len(self.sites)}]", f"__layers{len(self.sites)}__"
+        for known in window.layers if window.has_constants else ():
+            window.guards.require(f"not is_double({known.path})")
+        self.sites.append(Site(window.guards.compile([x.path for x in window.roots.values()], window.layers), tree))
+        return parsed(f"if {layers} := {site}.guard({', '.join(roots)}): pass", place), f"{site}.tree.run({layers}, "
 
     def _hoisted(self, statement: ast.stmt, expressions: list[ast.expr]) -> Block:
         """The expressions get statements of their own, since they may change what a guard reads."""
@@ -186,21 +253,15 @@ class Rewriter:
             yield Candidate(window, tree, length, last, part)
 
     def _branch(self, found: Candidate, statements: Block, after: Block, roots: Mapping[str, Any]) -> ast.stmt:
-        window, index = found.window, len(self.sites)
-        for known in window.layers if window.has_constants else ():
-            window.guards.require(f"not is_double({known.path})")
-        self.sites.append(
-            Site(window.guards.compile([x.path for x in window.roots.values()], window.layers), found.tree)
-        )
-        for product in products_in(found.tree):
-            layer = window.layers[product.layer].value
-            self.epilogues += [(each, product.epilogue) for each in self._looped.get(layer, [layer])]
-        site, layers = f"{SITES}[{index}]", f"__layers{index}__"
-        call = parsed(f"{site}.tree.run({layers}, ())", found.replaced).value
+        window = found.window
+        branch, run = self._guarded(window, found.tree, statements[0], roots)
+        for index, epilogue in epilogues_in(found.tree):
+            layer = window.layers[index].value
+            self.epilogues += [(each, epilogue) for each in self._looped.get(layer, [layer])]
+        call = parsed(f"{run}())", found.replaced).value
         call.args[1].elts = window.inputs
-        branch = parsed(f"if {layers} := {site}.guard({', '.join(roots)}): pass", statements[0])
         branch.body = self.rewrite([_replaced(found.last, found.replaced, call)], after, roots)
-        assigned = {ast.unparse(x) for x in ast.walk(found.last) if isinstance(getattr(x, "ctx", None), ast.Store)}
+        assigned = _assigned(found.last)
         branch.body += [parsed(f"{name} = None", found.last) for name in window.variables if name not in assigned]
         branch.orelse = self.rewrite(statements, after, roots, below=found.gain)
         return ast.fix_missing_locations(branch)
@@ -233,6 +294,10 @@ def _is_expression(node: ast.expr) -> bool:
     """Whether it can be moved into a tuple, and binds no name."""
     binds = any(isinstance(x, ast.NamedExpr | ast.Yield | ast.YieldFrom) for x in ast.walk(node))
     return not binds and not isinstance(node, ast.Starred | ast.Slice)
+
+
+def _assigned(statement: ast.stmt) -> set[str]:
+    return {ast.unparse(x) for x in ast.walk(statement) if isinstance(getattr(x, "ctx", None), ast.Store)}
 
 
 def _names(node: ast.AST) -> set[str]:
