@@ -35,7 +35,8 @@ def test_training_at_changing_shapes(tmp_path, device):
         if rows < 7:
             fused = [(x.module, x.fused) for x in report.products[:3]]
             assert fused == [("wide", ("silu", "gating")), ("a", ("gelu_tanh",)), ("c", ("residual",))]
-            assert str(report).endswith("9 products are ours, 3 of them fused; 0 left")
+            assert str(report).endswith("9 products are ours, 6 of them fused; 0 left")
+            assert {("gelu_tanh's derivative",), ("bias gradient",)} < {x.fused for x in report.products}
     assert not report.products
 
 
@@ -50,7 +51,7 @@ def test_autocast_writes_f32_gradients_and_leaves_alone_what_is_outside_it(tmp_p
     found, wanted = (torch.autograd.grad(y[0].sum() + y[1].sum(), stock.a.weight)[0] for y in (results, expected))
     torch.testing.assert_close(found, wanted, rtol=2**-7, atol=1e-6)
     assert not torch.equal(found, found.bfloat16().float())
-    assert ("f32 result",) in [x.fused for x in report.products]
+    assert ("f32 result", "bias gradient") in [x.fused for x in report.products]
 
 
 def test_caches_serve_the_backend_and_keep_it_apart_from_inductor(device):

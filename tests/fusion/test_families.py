@@ -31,6 +31,12 @@ FAMILIES = {
 }
 
 
+SHARED = ("shared input",)
+IN_16_BITS = dict.fromkeys(("bert", "opt", "t5", "vit"), SHARED) | dict.fromkeys(
+    ("llama", "gemma2"), (*SHARED, "gating")
+)
+
+
 class Logits(torch.nn.Module):
     def __init__(self, model):
         super().__init__()
@@ -40,14 +46,14 @@ class Logits(torch.nn.Module):
         return self.model(x, **{"decoder_input_ids": x} if self.model.config.is_encoder_decoder else {}).logits
 
 
-def build(family, device):
+def build(family, device, **sizes):
     """The model, with no parameter at zero, and an input."""
     if family == "torch":
         layer = torch.nn.TransformerEncoderLayer(32, 2, 48, activation="gelu", norm_first=True)
         model, x = torch.nn.Sequential(layer, torch.nn.Linear(32, 16), torch.nn.ReLU()), torch.randn(2, 8, 32)
     else:
         head, settings, _ = FAMILIES[family]
-        config = transformers.AutoConfig.for_model(family, **SIZES | settings)
+        config = transformers.AutoConfig.for_model(family, **SIZES | settings | sizes)
         model = Logits(getattr(transformers, f"AutoModelFor{head}").from_config(config))
         x = torch.randn(2, 3, 8, 8) if family == "vit" else torch.randint(3, 32, (2, 8))
     for parameter in model.parameters():
@@ -73,13 +79,43 @@ def steps_of(family):
 def test_convert(family, device):
     stock, x = build(family, device)
     ours, report = converted_twin(stock)
-    assert epilogues(ours, x) == steps_of(family) == {step for x in report.fused.values() for step in x.split(", ")}
+    reported = {step for x in report.fused.values() for step in x.split(", ")}
+    assert epilogues(ours, x) == steps_of(family) == reported - set(IN_16_BITS.get(family, ()))
     assert_same(ours, stock, x)
     assert_same(ours.train(), stock.train(), x)
     layers = [ours.get_submodule(name) for name in report.converted | report.skipped]
     listed = {layer.weight for layer in layers} | set(map(ours.get_parameter, report.left))
     assert listed == {parameter for parameter in ours.parameters() if parameter.dim() > 1}
     assert list(ours.state_dict()) == list(stock.state_dict()) and not report.unsearched
+
+
+@pytest.mark.parametrize("route", ["convert", "backend"])
+@pytest.mark.parametrize("mode", ["bf16", "autocast", "inference"])
+@pytest.mark.parametrize("family", ["bert", "llama"])
+def test_layers_share_launches_in_16_bits(family, mode, route, device):
+    stock, x = build(family, device, hidden_size=128, head_dim=64, intermediate_size=64, num_hidden_layers=1)
+    exact, stock = stock, copy.deepcopy(stock).to(torch.float32 if mode == "autocast" else torch.bfloat16)
+    torch.compiler.reset()
+    compiled = torch.compile(copy.deepcopy(stock), backend=without_codegen(bt.FusionReport()))
+    ours = converted_twin(stock)[0] if route == "convert" else compiled
+
+    def step(model):
+        with torch.autocast(device.type, torch.bfloat16, mode == "autocast" and model is not exact):
+            logits = torch.set_grad_enabled(mode != "inference")(lambda: model(x))().float()
+        if mode != "inference":
+            logits.sin().mean().backward()
+        return [logits, *(parameter.grad.float() for parameter in model.parameters() if parameter.grad is not None)]
+
+    with bt.record_shapes() as problems:
+        actual = step(ours)
+    assert any(len(problem.parts) == 3 for problem in problems)
+    if family == "llama" and (route == "convert" or mode == "inference"):
+        assert any(problem.parts and problem.gated for problem in problems)
+    if mode != "inference" and (route == "convert" or family == "bert"):
+        assert any(problem.derivative for problem in problems)
+    assert any(problem.row_sums for problem in problems) == (family == "bert" and mode != "inference")
+    for found, theirs, wanted in zip(actual, step(stock), step(exact), strict=True):
+        assert (found - wanted).norm() <= 3 * (theirs - wanted).norm() + 0.01 * wanted.norm() + 1e-3
 
 
 @pytest.mark.parametrize("codegen", [False, pytest.param(True, marks=pytest.mark.soak)])

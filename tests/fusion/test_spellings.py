@@ -31,6 +31,9 @@ BODIES = {
     "with torch.enable_grad():;     h = self.act(self.a(x)); return h, x": "gelu",
     "h = self.a(self.note(x)); h = h + r; return self.last, h": "residual",
     "if not self.flag:;     x = self.a(self.note(x)); h = self.b(x); return h.relu(), self.last": "relu",
+    "x = self.a(x); x = x.relu(); x = self.b(x); x = x.tanh(); x = self.c(x); return x.sigmoid()": "relu tanh sigmoid",
+    "h = self.a(x); return self.b(h * torch.sigmoid(1.702 * h))": "quick_gelu",
+    "return self.b(torch.square(F.relu(self.a(x))))": "relu2",
     # Nearly, but not.
     "return F.relu6(self.a(x) * 30)": "",
     "return F.leaky_relu(self.a(x), 1e-3)": "",
@@ -41,7 +44,7 @@ BODIES = {
     "return self.a(x) + r[:1]": "",
     "return self.a(x) + r.double()": "",
     "return r.transpose(0, 1).contiguous().transpose(0, 1) + self.a(x)": "",
-    "with torch.no_grad():;     h = self.a(x) + x.relu_(); return h + self.b(r).tanh()": "",
+    "with torch.no_grad():;     h = self.a(x) + x.relu_(); return h + self.b(r).sin()": "",
 }
 # These show in a graph alone, where the gradients are written out and nothing changes in place.
 IN_GRAPHS = {

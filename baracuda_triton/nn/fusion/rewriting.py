@@ -22,7 +22,7 @@ from .guards import Known, is_layer
 from .products import Input, Product, Siblings, Tree, epilogues_in, products_in
 from .siblings import sibling_calls
 from .source import parsed
-from .symbolic import Evaluator, Formula, NotFusableError, Scope
+from .symbolic import Evaluator, Formula, LongChainError, NotFusableError, Scope
 
 SITES = "__fusions__"  # the rewritten method's name for its sites
 _TEMPORARY = "__input"
@@ -123,8 +123,12 @@ class Rewriter:
 
     def _best(self, block: Block, after: Block, roots: Mapping[str, Any], below: float = math.inf) -> Candidate | None:
         """None if that is one call, whose callee has its own fusions."""
-        candidates = [x for x in self._candidates(block, after, roots) if 0 < x.gain < below]
-        best = max(candidates, key=lambda x: x.gain, default=None)
+        candidates: list[Candidate] = []
+        try:
+            candidates += self._candidates(block, after, roots)
+        except LongChainError:  # the second product is better off with its own activation
+            candidates = [x for x in candidates if not (isinstance(x.tree, Product) and x.tree.ends_an_mlp)]
+        best = max((x for x in candidates if 0 < x.gain < below), key=lambda x: x.gain, default=None)
         return best if best and best.window.results > 1 else None
 
     def _sibling_calls(self, block: Block, after: Block, roots: Mapping[str, Any]) -> list[tuple[int, ast.Call]]:
@@ -245,6 +249,8 @@ class Rewriter:
         try:
             value = window.evaluate(part, window)
             tree = value.tree() if isinstance(value, Formula) else Input(0)
+        except LongChainError:
+            raise
         except NotFusableError:
             return
         rest = [_replaced(last, part, ast.Constant(None)), *later]

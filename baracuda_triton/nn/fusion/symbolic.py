@@ -49,6 +49,10 @@ class NotFusableError(Exception):
     pass
 
 
+class LongChainError(NotFusableError):
+    """A product of another's result would take an activation."""
+
+
 class Half(NamedTuple):
     whole: Product
     position: int
@@ -339,8 +343,10 @@ def _activation(formula: Formula) -> str | None:
 
 def _without_activation(product: Any) -> Product:
     """One that can still take an activation. In a longer chain, the first input would outlive its last use."""
-    if not isinstance(product, Product) or product.activation or product.gated or not isinstance(product.x, Input):
+    if not isinstance(product, Product) or product.activation or product.gated:
         raise NotFusableError
+    if not isinstance(product.x, Input):
+        raise LongChainError
     return product
 
 
