@@ -74,7 +74,7 @@ def draw_operands(shape: Shape, device: torch.device) -> Operands:
         offs=torch.tensor(ends, dtype=torch.int32, device=device) if ends else None,
         rows=m,
         alpha=factors["alpha"],
-        activation=problem.activation and str(problem.activation),
+        activation=str(problem.activation) if problem.activation else None,
         gated=shape.gated,
         out_dtype=problem.d.dtype,
         precision=shape.precision or _PRECISIONS.get(str(problem.a_kind)),

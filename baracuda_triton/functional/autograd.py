@@ -173,13 +173,8 @@ class Product(torch.autograd.Function):
     def backward(ctx: Any, of_result: Tensor | None, of_preactivation: Tensor | None = None) -> Any:
         gradients, alpha, beta, owns, before = ctx.recipe
         x, *saved = ctx.saved_tensors
-        grad = of_result
-        if x is not None and grad is not None:
-            spent = owns and is_eager(grad) and type(x) is Tensor and not _keeps_graph()
-            grad = gradients.through_activation(grad, x, in_place=spent)
-        if of_preactivation is not None:
-            grad = of_preactivation if grad is None else grad + of_preactivation
-        if grad is None:
+        spent = owns and of_result is not None and is_eager(of_result) and type(x) is Tensor and not _keeps_graph()
+        if (grad := gradients.of_preactivation(of_result, of_preactivation, x, spent)) is None:
             return (None,) * len(ctx.needs_input_grad)
         call, direct = (alpha, beta, ctx.needs_input_grad), direct_for(grad)
         if not before:

@@ -89,7 +89,7 @@ class Gradients(NamedTuple):
         for_b = Options(precision="tf32" if widens else options.precision)
         for_a = for_b._replace(transposed=not options.transposed, batch_invariant=options.batch_invariant)
         by_rows = options.transposed and len(forms.b.shape) == 2 and not (forms.b.column_major or converts)
-        sums_bias = by_rows and operands.offs is None and forms.bias[:2] == (forms.b.shape[:1], forms.b.dtype)
+        sums_bias = by_rows and operands.offs is None and others[-1][:2] == (forms.b.shape[:1], forms.b.dtype)
         return cls(options, for_a, for_b, grouping_of(operands), widens, converts, forms, sums_bias)
 
     def before_autocast(self, uncast: Fields) -> "Gradients":
@@ -163,6 +163,11 @@ class Gradients(NamedTuple):
         options = self.options
         kept = options.needs_preactivation or options.activation == "relu"
         return kept and self.grouping is Grouping.NONE and not self.widens
+
+    def of_preactivation(self, of_result: Any, own: Any, x: Tensor | None, in_place: bool = False) -> Any:
+        """From the result's gradient and the preactivation's own, of which either may be None."""
+        grad = of_result if x is None or of_result is None else self.through_activation(of_result, x, in_place)
+        return own if grad is None else grad if own is None else grad + own
 
     def through_activation(self, grad: Tensor, x: Tensor, in_place: bool = False) -> Tensor:
         """The gradient of the preactivation. `x` is that, or the result where that will do. See `activations`."""

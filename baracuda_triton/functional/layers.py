@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..problem.operands import DIFFERENTIABLE
+from ..problem.operands import DIFFERENTIABLE, INPUTS
 from .activations import activate, halves
 from .arguments import Fields, Options
 from .autograd import direct_for, multiply, offer_derivative
@@ -48,83 +48,83 @@ def multiply_layers(x: Any, parts: Sequence[Fields], options: Fields, down: Down
         found = find_call(cast[0], 1.0, 1.0, options, purpose)
     if not found:
         return None
-    results, gradients = run_joint(*found), found[0].gradients
-    if not gradients:
+    call, results = found[0], run_joint(*found)
+    if not call.gradients:
         return results if down is None else multiply(inputs_of(results, down.part, down.c), 1.0, 1.0, down.options)
-    gradients, kept = [gradients] if len(parts) == 1 else list(gradients), ()
+    gradients = [call.gradients] if len(parts) == 1 else list(call.gradients)
+    kept = results[1] if call.wide else None
     if down:
-        hidden, preactivation = results if found[0].wide else (results, results)
-        last = given = inputs_of(hidden.requires_grad_(), down.part, down.c)
+        hidden = results[0] if call.wide else results
+        given = inputs_of(hidden.requires_grad_(), down.part, down.c)  # so that the call has its gradient
         last = autocast(given, down.options[_PRECISION]) if is_autocasting() else given
         if not (found := find_call(last, 1.0, 1.0, down.options, "train")):
             return None
-        results, kept = found[0].run(found[1], 1.0, 1.0), (preactivation.requires_grad_(False),)
         hidden.requires_grad_(False)
-        uncast, cast = [*uncast, given], [*cast, last]
-        gradients.append(found[0].gradients)
-    elif found[0].wide:
-        kept = results[1:]
+        results, kept = found[0].run(found[1], 1.0, 1.0), hidden if kept is None else kept
+        uncast, cast, gradients = [*uncast, given], [*cast, last], [*gradients, found[0].gradients]
     if cast[0] is not uncast[0]:
         gradients = list(map(Gradients.before_autocast, gradients, uncast))
     inputs = [each for tensors in uncast for each in tensors[:_INPUTS]]
     results = _record(*inputs, (results, kept, cast, gradients, len(parts)))
-    return results[0] if kept and not down else results
+    return results[0] if call.wide and not down else results
 
 
 class Layers(torch.autograd.Function):
-    """Its inputs are the differentiable ones of each product. The launches have been made."""
+    """`count` products of one input, and perhaps one of their result. They have been launched already."""
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:
+        """Each product's differentiable inputs; then, as one tuple: the results, what the activation's derivative
+        needs, each product's inputs as it ran, their `Gradients`, and `count`."""
         results, kept, cast, gradients, count = arguments[-1]
-        needs = ctx.needs_input_grad
-        ctx.wanted = [needs[start : start + _INPUTS] for start in range(0, _INPUTS * len(cast), _INPUTS)]
-        ctx.wanted[count:] = [(True, *wanted[1:]) for wanted in ctx.wanted[count:]]
+        wanted = _chunks(ctx.needs_input_grad[:-1], _INPUTS)
+        wanted[count:] = [(True, *needs[1:]) for needs in wanted[count:]]
         # Higher orders compute an MLP's hidden values again, which takes all of their inputs.
         whole = cast[:count] if len(cast) > count else ()
-        saved = map(Gradients.to_save, cast, ctx.wanted)
-        ctx.save_for_backward(kept[0] if kept else None, *itertools.chain(*saved, *whole))
+        ctx.save_for_backward(kept, *itertools.chain(*map(Gradients.to_save, cast, wanted), *whole))
         ctx.set_materialize_grads(False)
-        ctx.recipe = gradients, count
-        if kept and not whole:
+        ctx.recipe = gradients, count, wanted
+        if kept is not None and not whole:
             offer_derivative(ctx, gradients[0])
         return results
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        (gradients, count), (x, *flat), wanted = ctx.recipe, ctx.saved_tensors, ctx.wanted
-        saved = [flat[start : start + _SAVED] for start in range(0, _SAVED * len(gradients), _SAVED)]
+        (gradients, count, wanted), (kept, *flat) = ctx.recipe, ctx.saved_tensors
         if not (defined := [grad for grad in grads if grad is not None]):
             return (None,) * len(ctx.needs_input_grad)
-        first, direct, of_down = gradients[0], direct_for(defined[0]), ()
-        if len(gradients) > count:
+        saved, whole = _chunks(flat[: _SAVED * len(gradients)], _SAVED), flat[_SAVED * len(gradients) :]
+        first, direct = gradients[0], direct_for(defined[0])
+        found: list[Sequence[Any]] = [(None,) * _INPUTS] * len(gradients)
+        if whole:
             if torch.is_grad_enabled():
-                x, saved[count][0] = _hidden_values(flat[_SAVED * len(gradients) :], count, first.options)
-                saved[count][0] = saved[count][0] if wanted[count][1] else None
-            call = 1.0, 1.0, wanted[count]
-            grad, *of_down = gradients[count].of_inputs(
-                multiply, grads[0], None, saved[count], call, direct, (first, x)
-            )
-            of_down, grads = (None, *of_down), halves(grad) if count > 1 else (grad,)
-        elif x is not None:
-            terms = [grads[0] if grads[0] is None else first.through_activation(grads[0], x), grads[1]]
-            grads = halves(terms[0] if terms[1] is None else terms[1] if terms[0] is None else terms[0] + terms[1])
-        to_x, found = None, []
-        for own, grad, tensors, needs in zip(gradients, grads, saved, wanted, strict=False):
-            rest = (None,) * (_INPUTS - 1)
+                kept, hidden = _hidden_values(whole, first.options)
+                saved[count][0] = hidden if wanted[count][1] else None
+            call, source = (1.0, 1.0, wanted[count]), (first, kept)
+            found[count] = gradients[count].of_inputs(multiply, grads[0], None, saved[count], call, direct, source)
+            grads = halves(found[count][0]) if count > 1 else found[count][:1]
+        elif kept is not None:
+            grads = halves(first.of_preactivation(grads[0], grads[1], kept))
+        to_x = None
+        for index, grad in enumerate(grads):
             if grad is not None:
-                to_x, *rest = own.of_inputs(multiply, grad, None, tensors, (1.0, 1.0, needs), direct, None, to_x)
-            found += (None, *rest)
-        return to_x, *found[1:], *of_down, None
+                call = 1.0, 1.0, wanted[index]
+                found[index] = gradients[index].of_inputs(multiply, grad, None, saved[index], call, direct, None, to_x)
+                to_x = found[index][0]
+        # The first product's input takes the sum of all.
+        return to_x, *[each for own in found for each in (None, *own[1:])][1:], None
 
 
 _record = super(torch.autograd.Function, Layers).apply
 
 
-def _hidden_values(inputs: Sequence[Any], count: int, options: Options) -> tuple[Tensor, Tensor]:
+def _chunks(items: Sequence[Any], size: int) -> list[Any]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def _hidden_values(inputs: Sequence[Any], options: Options) -> tuple[Tensor, Tensor]:
     """What an MLP keeps for its activation's derivative, and that activation's result, with their own gradients."""
-    plain, size = options._replace(activation=None, gated=False), len(inputs) // count
-    sums = [multiply(tuple(inputs[start : start + size]), 1.0, 1.0, plain) for start in range(0, len(inputs), size)]
-    x = torch.cat(sums, -1)
+    plain = options._replace(activation=None, gated=False)
+    x = torch.cat([multiply(tuple(each), 1.0, 1.0, plain) for each in _chunks(inputs, len(INPUTS))], -1)
     hidden = activate(x, options.activation, options.gated)
     return x if options.needs_preactivation else hidden, hidden

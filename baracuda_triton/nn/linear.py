@@ -188,14 +188,12 @@ def apply_layer(
     return activate(result if c is None else result + c, activation, gated)
 
 
-def run_together(
-    x: Any, layers: Sequence[Any], activation: str | None, gated: bool, down: Any = None, c: Tensor | None = None
-) -> Any:
-    """`multiply_layers`, for modules."""
-    found, last = [layer.as_part(activation, gated) for layer in layers], down and down.as_part(None, False)
+def run_together(x: Any, layers: Sequence[Any], activation: str | None, gated: bool, down: Any = None) -> Any:
+    """`multiply_layers`, for modules. `down` is the layer that ends an MLP, and its residual or None."""
+    found, last = [layer.as_part(activation, gated) for layer in layers], down and down[0].as_part(None, False)
     if None in found or (down and not last) or type(x) is not Tensor or any(each[1] != found[0][1] for each in found):
         return None
-    return multiply_layers(x, [part for part, _ in found], found[0][1], last and Down(*last, c))
+    return multiply_layers(x, [part for part, _ in found], found[0][1], last and Down(last[0], last[1], down[1]))
 
 
 def _is_foreign(x: Tensor) -> bool:
@@ -275,7 +273,7 @@ class GatedMLP(torch.nn.Module):
         first, down = self.gate_up, self.down
         if torch.is_grad_enabled() and not sees_every_module() and all(map(_runs_alone, (first, down))):
             plain = not (down.activation or down.gated) and (first.activation or first.gated)
-            if plain and (result := run_together(x, [first], first.activation, first.gated, down)) is not None:
+            if plain and (result := run_together(x, [first], first.activation, first.gated, (down, None))) is not None:
                 return result
         return down(first(x))
 

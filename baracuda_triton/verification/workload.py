@@ -176,7 +176,8 @@ class Workload:
             a = self.arguments(self.parts[0])["a"]
             return expect(a, a.new_ones(self.problem.k, 1), out_dtype=buffer.view.dtype, precision="ieee")
         if self.problem.derivative:
-            return expect_derivative(**self.arguments(self.parts[0]) | {"gated": self.problem.derivative == "gated"})
+            plain = {"gated": self.problem.derivative == "gated"}
+            return expect_derivative(**self.arguments(self.parts[0]) | plain)
         if self.problem.grouping is Grouping.NONE:
             return expect(**self.arguments(self.parts[0]) | plain)
         # Outside every group, offsets give beta * C or zeros, and pointer arrays leave what was there.

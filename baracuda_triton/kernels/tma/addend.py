@@ -53,13 +53,15 @@ def with_addend(
     """Apply the operation that takes C to the consumer's `position`th subtile."""
     slot, phase = _place(position, consumer, spec)
     primitives.wait(barrier(C_FULL, slot), phase)
-    halves = ()
-    for half in gl.static_range(gl.constexpr(spec.c_halves)):
-        tile = pipeline.c.index(slot * spec.c_halves + half).reshape((x.shape[0], x.shape[1]))
-        halves += (tile.load(x.type.layout),)
+    first = _read(pipeline, slot * spec.c_halves, x)
+    last = _read(pipeline, slot * 2 + 1, x) if spec.c_halves == 2 else first
     primitives.arrive(barrier(C_EMPTY, slot))
-    first, last = halves[0].to(gl.float32), halves[spec.c_halves - 1].to(gl.float32)
-    return epilogue.staged[0].apply(x, first, last, epilogue.staged[0], work)
+    return epilogue.staged[0].apply(x, first.to(gl.float32), last.to(gl.float32), epilogue.staged[0], work)
+
+
+@gluon.jit
+def _read(pipeline: Pipeline, buffer: gl.tensor, like: gl.tensor) -> gl.tensor:
+    return pipeline.c.index(buffer).reshape((like.shape[0], like.shape[1])).load(like.type.layout)
 
 
 @gluon.jit

@@ -24,12 +24,15 @@ class Residual(NamedTuple):
 
 
 class Opening(NamedTuple):
-    """Layers of one input, with their activation: the arguments of `run_together`."""
+    """Layers of one input, with their activation."""
 
     x: Any
     layers: Sequence[Any]
     activation: str | None
     gated: bool
+
+    def run(self, down: Any = None) -> Any:
+        return run_together(self.x, self.layers, self.activation, self.gated, down)
 
 
 class Product(NamedTuple):
@@ -45,7 +48,7 @@ class Product(NamedTuple):
         layer, c = layers[self.layer], self.residual and self.residual.value.run(layers, inputs)
         if torch.is_grad_enabled() and self.ends_an_mlp and (opening := self.x.opening(layers, inputs)):  # type: ignore[union-attr]
             joins = self.residual and _can_join(layer, opening.x, c, is_cast=True)
-            if (result := run_together(*opening, layer, c if joins else None)) is not None:
+            if (result := opening.run((layer, c if joins else None))) is not None:
                 return self.residual.add(result, c) if self.residual and not joins else result
         x = self.x.run(layers, inputs)
         if self.residual and not _can_join(layer, x, c):
@@ -78,7 +81,7 @@ class Gate(NamedTuple):
 
     def run(self, layers: Sequence[Any], inputs: Sequence[Any]) -> Any:
         opening = self.opening(layers, inputs)
-        result = opening and run_together(*opening)
+        result = opening and opening.run()
         return self.left.run(layers, inputs) * self.right.run(layers, inputs) if result is None else result
 
     def opening(self, layers: Sequence[Any], inputs: Sequence[Any]) -> Opening | None:

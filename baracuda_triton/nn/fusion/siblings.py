@@ -34,7 +34,7 @@ def sibling_calls(
         if not all(isinstance(x, ast.Name) for x in stores):
             break
         found += [(index, call) for call in calls]
-        fresh.update(map(ast.unparse, stores))  # type: ignore[arg-type]
+        fresh.update(map(ast.unparse, stores))
         if name in fresh:
             break
     return found[:MOST_PARTS] if len(found) > 1 else []
