@@ -36,6 +36,8 @@ _MEANINGS = {
     "gated": "the N columns are [gate | up]",
     "preactivation": "also store the activation's input, as a training step does",
     "derivative": "multiply by the activation's derivative instead, as a backward pass does",
+    "row_sums": "also sum A's rows, as for a bias's gradient",
+    "parts": "the separate weights that hold gate and up, or that hold the batches, which then share A",
 }
 
 

@@ -32,15 +32,19 @@ def _quick_gelu(x: Tensor) -> Tensor:
     return x * torch.sigmoid(1.702 * x)
 
 
+def _out_of_place(backward: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+    return lambda g, x, grad_input=None: backward(g, x) if grad_input is None else grad_input.copy_(backward(g, x))
+
+
 _relu_backward = functools.partial(_aten.threshold_backward, threshold=0)
 ACTIVATIONS: dict[str | None, Definition] = {
-    None: Definition(lambda x: x, lambda g, x, grad_input=None: g if grad_input is None else grad_input.copy_(g)),
+    None: Definition(lambda x: x, _out_of_place(lambda g, x: g)),
     "relu": Definition(functional.relu, _relu_backward, _relu_backward),
     "gelu": Definition(functional.gelu, _aten.gelu_backward),
     "gelu_tanh": Definition(*(functools.partial(f, **_TANH) for f in (functional.gelu, _aten.gelu_backward))),
     "silu": Definition(functional.silu, _aten.silu_backward),
-    "relu2": Definition(lambda x: functional.relu(x).square()),
-    "quick_gelu": Definition(_quick_gelu),
+    "relu2": Definition(lambda x: functional.relu(x).square(), _out_of_place(lambda g, x: 2 * g * functional.relu(x))),
+    "quick_gelu": Definition(_quick_gelu, _out_of_place(lambda g, x: _aten.silu_backward(g, 1.702 * x))),
     "sigmoid": Definition(torch.sigmoid, from_result=_aten.sigmoid_backward),
     "tanh": Definition(torch.tanh, from_result=_aten.tanh_backward),
     "clamped_swiglu": Definition(
@@ -68,9 +72,12 @@ def register_activation(name: str, function: Any, derivative: Any, definition: C
     for role, given in (("function", function), ("derivative", derivative)):
         if not isinstance(given, KernelInterface):
             raise InvalidProblemError(f"{role} is a {type(given).__name__}; it must be a @triton.jit function")
-    values = definition(probe()) if callable(definition) else None
+    with torch.inference_mode(False), torch.enable_grad():
+        values = definition(probe().requires_grad_()) if callable(definition) else None
     if not isinstance(values, Tensor) or (values.shape, values.dtype) != (probe().shape, torch.float64):
         raise InvalidProblemError("definition must map a float64 tensor to one of the same shape and type")
+    if not values.requires_grad:
+        raise InvalidProblemError("definition must be made of operators that torch can differentiate")
     if name in ACTIVATIONS and not torch.allclose(values, ACTIVATIONS[name].forward(probe()), 1e-12, 0, True):
         raise InvalidProblemError(
             f"{name} is registered with other values, which models may rely on; choose another name"

@@ -79,7 +79,7 @@ def linear(
 
     Scales keep `gemm`'s shapes, and `scale_b` may also be (N, 1).
     """
-    if type(weight) is tuple and type(scale_b) is tuple:
+    if type(weight) is tuple and isinstance(scale_b, tuple | list):
         scale_b = (*map(of_each_output, scale_b, weight), *scale_b[len(weight) :])
     elif scale_b is not None:
         scale_b = of_each_output(scale_b, weight)

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..errors import InvalidProblemError, two_readings
 from ..packing import Packed
 from ..problem import DECLARED, PRECISIONS, SCALE_BLOCKS, Activation, Operands, activation_named
+from ..problem.description import check_activation
 from ..problem.operands import INPUTS, VECTORS
 from .activations import ACTIVATIONS
 
@@ -67,6 +68,7 @@ def checked_options(fields: Fields) -> Options:
     options = Options(*fields)
     options = options._replace(activation=checked_activation(options.activation))
     checked_precision(options.precision)
+    check_activation(options.activation, options.gated)
     if isinstance(options.gated, str):
         raise InvalidProblemError(f"gated is {options.gated!r}; here it must be True or False")
     if options.out_dtype is not None and not isinstance(options.out_dtype, torch.dtype):

@@ -28,7 +28,7 @@ from .meta import check_out, signature_of
 from .modes import autocast, has_saved_hooks, is_autocasting, is_differentiating, is_eager, is_watched, without_autocast
 
 _PRECISION = Options._fields.index("precision")
-_OFFER = "baracuda_offer"  # see `offer_derivative`
+_OFFER, _TAKEN = "baracuda_offer", "baracuda_taken"  # a node's attributes: see `offer_derivative`
 _is_grad_enabled = torch.is_grad_enabled
 _keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 
@@ -51,7 +51,7 @@ def multiply(
             gradients = call.gradients if tensors is uncast else call.gradients.before_autocast(uncast)
             recipe = tensors, alpha, beta, gradients, True, call.run, addresses
             source = _source_of(*tensors[:2]) if hasattr(uncast[0].grad_fn, _OFFER) else ()
-            results = _record(*uncast[: len(DIFFERENTIABLE)], *source, recipe)
+            results = record(*uncast[: len(DIFFERENTIABLE)], *source, recipe)
             return results[0] if call.wide else results
         if out is None:
             return call.run(addresses, alpha, beta)
@@ -133,10 +133,13 @@ def _source_of(a: Tensor, b: Tensor) -> Fields:
     """The preactivation that a's node offers. a must be saved, for b's gradient, so that its hooks can be seen."""
     if a.output_nr or not b.requires_grad or has_saved_hooks():
         return ()
+    node: Any = a.grad_fn
     try:
-        return a.grad_fn.saved_tensors[:1]  # type: ignore[union-attr]
+        source = node.saved_tensors[:1]
     except (AttributeError, RuntimeError):  # a was cast, or its node has run and let go of them
         return ()
+    setattr(node, _TAKEN, True)
+    return source
 
 
 def _is_unobserved(a: Tensor) -> bool:
@@ -170,10 +173,11 @@ class Product(torch.autograd.Function):
         return results
 
     @staticmethod
-    def backward(ctx: Any, of_result: Tensor | None, of_preactivation: Tensor | None = None) -> Any:
+    def backward(ctx: Any, of_result: Any, of_preactivation: Tensor | None = None) -> Any:
         gradients, alpha, beta, owns, before = ctx.recipe
         x, *saved = ctx.saved_tensors
-        spent = owns and of_result is not None and is_eager(of_result) and type(x) is Tensor and not _keeps_graph()
+        alone = owns and of_result is not None and not hasattr(ctx, _TAKEN)
+        spent = alone and is_eager(of_result) and type(x) is Tensor and not _keeps_graph()
         if (grad := gradients.of_preactivation(of_result, of_preactivation, x, spent)) is None:
             return (None,) * len(ctx.needs_input_grad)
         call, direct = (alpha, beta, ctx.needs_input_grad), direct_for(grad)
@@ -185,7 +189,7 @@ class Product(torch.autograd.Function):
 
 
 # `Product.apply` without its preparations for torch.func, which direct calls are never under.
-_record = super(torch.autograd.Function, Product).apply
+record = super(torch.autograd.Function, Product).apply
 
 
 def _transformed(operands: Tensors, alpha: float, beta: float, options: Options) -> Tensor:

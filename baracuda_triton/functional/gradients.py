@@ -128,7 +128,7 @@ class Gradients(NamedTuple):
             grad = grad.contiguous()
         for_a, for_b = self.factors(grad, saved)
         to_a = to_b = to_bias = None
-        if direct and for_b and wanted[3] and self.sums_bias and grad.numel():
+        if direct and for_b and wanted[3] and self.sums_bias and grad.numel() and for_b[1].numel():
             both = direct((*for_b, *_NO_TERMS, None), alpha, self.options_for_b, "sum", "summed")
             to_b, to_bias = both or (None, None)
         if wanted[3] and to_bias is None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..problem.operands import DIFFERENTIABLE, INPUTS
 from .activations import activate, halves
 from .arguments import Fields, Options
-from .autograd import direct_for, multiply, offer_derivative
+from .autograd import direct_for, multiply, offer_derivative, record
 from .eager import Purpose, find_call
 from .gradients import Gradients
 from .modes import autocast, has_saved_hooks, is_autocasting, is_watched
@@ -35,6 +35,8 @@ def multiply_layers(x: Any, parts: Sequence[Fields], options: Fields, down: Down
     A checkpoint may recompute by another route, which must save the same tensors; so this gives way to its hooks.
     """
     if is_watched() or has_saved_hooks():
+        return None
+    if down and not any(getattr(b, "requires_grad", False) for b, _, _ in parts):  # the node would save x for nothing
         return None
     uncast = cast = [inputs_of(x, part) for part in parts]
     if is_autocasting():
@@ -64,9 +66,23 @@ def multiply_layers(x: Any, parts: Sequence[Fields], options: Fields, down: Down
         uncast, cast, gradients = [*uncast, given], [*cast, last], [*gradients, found[0].gradients]
     if cast[0] is not uncast[0]:
         gradients = list(map(Gradients.before_autocast, gradients, uncast))
+    if len(parts) > 1 and kept is None and not _share_a_backward_pass(uncast):
+        return tuple(map(_own_node, uncast, cast, gradients, results))
     inputs = [each for tensors in uncast for each in tensors[:_INPUTS]]
     results = _record(*inputs, (results, kept, cast, gradients, len(parts)))
     return results[0] if call.wide and not down else results
+
+
+def _share_a_backward_pass(siblings: Sequence[Fields]) -> bool:
+    """Whether one node will do, which sums x's gradient in its epilogues. With no graph behind x, each result may
+    have a backward pass; and the hooks of a part whose result is unused must not run."""
+    parameters = (x for tensors in siblings for x in tensors[1:_INPUTS] if x is not None)
+    hooked = any(x._backward_hooks or x._post_accumulate_grad_hooks for x in parameters)
+    return siblings[0][0].grad_fn is not None and not hooked
+
+
+def _own_node(uncast: Fields, cast: Fields, gradients: Gradients, result: Tensor) -> Tensor:
+    return record(*uncast[:_INPUTS], (cast, 1.0, 1.0, gradients, True, lambda launched, *_: launched, result))
 
 
 class Layers(torch.autograd.Function):

@@ -181,7 +181,8 @@ class ListProduct(torch.autograd.Function):
         options, alpha, beta, needs, rules = ctx.recipe
         groups = [Operands(*tensors) for tensors in _in_groups(ctx.saved_tensors)]
         if options.nonlinear:
-            inputs = _call(groups, alpha, beta, options._replace(activation=None, gated=False))
+            plain = options._replace(activation=None, gated=False)
+            inputs = _call(groups, alpha, beta, plain if options.needs_preactivation else options)
             grads = tuple(map(Gradients.through_activation, rules, grads, inputs))
         each = list(zip(rules, grads, groups, strict=True))
         for_a, for_b = zip(*(rule.factors(grad, rule.to_save(x, needs)) for rule, grad, x in each), strict=True)

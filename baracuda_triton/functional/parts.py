@@ -12,6 +12,7 @@ from ..errors import InvalidProblemError
 from ..packing import Packed
 from ..planner.outline import outline_of, problem_from
 from ..problem import Problem
+from ..problem.description import in_parts
 from ..problem.operands import ADDRESS_SLOTS, IN_PARTS, INPUTS, MOST_PARTS, part_slot
 from .arguments import Fields, Options, View, check_tensor, checked_options, stored
 from .eager import Call, Purpose, describe_call, find_call
@@ -20,6 +21,7 @@ from .layout import TensorMeta
 OWN = tuple(name for name in IN_PARTS if name in INPUTS)  # a part is a tuple of these: b, bias and scale_b
 _SLOTS = [[ADDRESS_SLOTS.index(part_slot(name, part)) for name in OWN] for part in range(MOST_PARTS)]
 _RESULT_SLOTS = [ADDRESS_SLOTS.index(part_slot("d", part)) for part in range(1, MOST_PARTS)]
+_BATCH_INVARIANT = Options._fields.index("batch_invariant")
 _LEAST_WIDTH = 64  # that all parts are multiples of. A tile lies within so many columns, so fewer would be slow.
 
 
@@ -32,7 +34,7 @@ def find_joint_call(
     a: Any, parts: Sequence[Fields], options: Fields, purpose: Purpose
 ) -> tuple[Call, list[int]] | None:
     """None unless one launch can take them all. The call has `Gradients` for each part, if any."""
-    if len(parts) > MOST_PARTS:
+    if len(parts) > MOST_PARTS or options[_BATCH_INVARIANT]:  # whose bits must not depend on the route
         return None
     tensors = [a, *[None] * (len(ADDRESS_SLOTS) - 1)]
     for slots, part in zip(_SLOTS, parts, strict=False):
@@ -95,11 +97,7 @@ def _joined(problems: list[Problem], options: Options) -> Problem | None:
     n = math.gcd(*widths)
     if n % _LEAST_WIDTH or options.activation:
         return None
-    layouts: dict[str, Any] = {
-        name: x._replace(batch_stride=n * x.col_stride) for name in IN_PARTS if (x := getattr(first, name))
-    }
-    layouts["d"] = layouts["d"]._replace(row_stride=sum(widths))
-    return first.replace(n=n, batch=sum(widths) // n, parts=tuple(width // n for width in widths), **layouts)
+    return in_parts(first, n, tuple(width // n for width in widths))
 
 
 def _without_width(problem: Problem) -> Problem:
@@ -155,10 +153,12 @@ def as_one(parts: Sequence[Fields], transposed: bool) -> Fields:
 
 def side_by_side(pair: Fields, width: int) -> Any:
     first, second = pair
-    if first is second and (not isinstance(first, Tensor) or first.shape[-1:] in ((), (1,))):
+    if not (isinstance(first, Tensor) or isinstance(second, Tensor)) and first == second:
         return first
     if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
-        raise InvalidProblemError("gate and up must both have a tensor as their bias or scale_b, or neither")
+        raise InvalidProblemError(
+            "gate and up must both have a tensor as their bias or scale_b, or the same number, or neither"
+        )
     try:
         return torch.cat([x.expand(*x.shape[:-1], width) for x in torch.broadcast_tensors(first, second)], -1)
     except RuntimeError:

@@ -13,7 +13,7 @@ from ..functional import gemm, linear
 from ..functional.activations import activate
 from ..functional.arguments import Fields, checked_activation
 from ..functional.layers import Down, multiply_layers
-from ..problem.description import check_gating
+from ..problem.description import check_activation, check_gating
 from .watchers import is_unwatched, sees_every_module
 
 LAYER_OPTIONS = ("activation", "gated", "precision", "batch_invariant")
@@ -33,6 +33,7 @@ class FusedLayer(torch.nn.Module):
 
     def _set_options(self, activation: str | None, gated: bool, batch_invariant: bool) -> None:
         self.activation = checked_activation(activation)
+        check_activation(self.activation, gated)
         check_gating(gated, self.out_features, "out_features")
         self.gated = gated
         self.batch_invariant = batch_invariant
@@ -190,8 +191,10 @@ def apply_layer(
 
 def run_together(x: Any, layers: Sequence[Any], activation: str | None, gated: bool, down: Any = None) -> Any:
     """`multiply_layers`, for modules. `down` is the layer that ends an MLP, and its residual or None."""
+    if type(x) is not Tensor or _is_foreign(x):
+        return None
     found, last = [layer.as_part(activation, gated) for layer in layers], down and down[0].as_part(None, False)
-    if None in found or (down and not last) or type(x) is not Tensor or any(each[1] != found[0][1] for each in found):
+    if None in found or (down and not last) or any(each[1] != found[0][1] for each in found):
         return None
     return multiply_layers(x, [part for part, _ in found], found[0][1], last and Down(last[0], last[1], down[1]))
 

@@ -10,7 +10,7 @@ from ..types import ActivationKind, ElementKind, Kind, MathPrecision
 from .activations import Activation
 from .device import Device
 from .formats import SPLITS, Arithmetic, Format, arithmetic_for, check_formats
-from .operands import ALIGNMENT, DECLARED, TERMS, Layout, Operands, ceil_div, round_up
+from .operands import ALIGNMENT, DECLARED, IN_PARTS, TERMS, Layout, Operands, ceil_div, round_up
 
 SIZE_LIMIT = 2**31
 
@@ -154,6 +154,14 @@ def make_problem(
     return problem
 
 
+def in_parts(one: Problem, n: int, parts: tuple[int, ...]) -> Problem:
+    """From the product of one part, that of all: each is so many batches of n columns."""
+    own = {name: x for name, x in one.layouts.present().items() if name in IN_PARTS}
+    layouts = {name: x._replace(batch_stride=n * x.col_stride) for name, x in own.items()}
+    layouts["d"] = layouts["d"]._replace(row_stride=n * sum(parts))
+    return one.replace(n=n, batch=sum(parts), parts=parts, **layouts)
+
+
 def stored_shape(
     name: str, a: Format, b: Format, m: int, n: int, k: int, gated: bool = False, derivative: str = ""
 ) -> tuple[int, int]:
@@ -188,8 +196,7 @@ def _check(problem: Problem) -> None:
     check_gating(problem.gated, problem.n)
     if problem.gated and problem.grouping is Grouping.COLUMNS:
         raise NotSupportedError("gating is not supported where the groups split N; split M or K instead")
-    if problem.activation is ActivationKind.CLAMPED_SWIGLU and not (problem.gated or problem.derivative == "gated"):
-        raise InvalidProblemError("clamped_swiglu is a function of both gate and up, so gated must be True")
+    check_activation(problem.activation, problem.gated or problem.derivative == "gated")
     floats = problem.a_kind.dtype.itemsize > 1 and problem.grouping is Grouping.NONE
     if problem.derivative and not (floats and problem.c and not (problem.bias or problem.preactivation)):
         raise NotSupportedError("a derivative is supported for ungrouped floats, with no bias or preactivation")
@@ -206,6 +213,11 @@ def _check(problem: Problem) -> None:
 def check_gating(gated: bool, n: int, name: str = "n") -> None:
     if gated and n % 2:
         raise InvalidProblemError(f"a gated product holds [gate | up], so {name} is {n} and must be even")
+
+
+def check_activation(activation: Activation | str | None, gated: bool) -> None:
+    if str(activation) == ActivationKind.CLAMPED_SWIGLU.value and not gated:
+        raise InvalidProblemError("clamped_swiglu is a function of both gate and up, so gated must be True")
 
 
 def check_sizes(m: int, n: int, k: int, batches: int = 1) -> None:

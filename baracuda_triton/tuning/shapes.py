@@ -12,6 +12,8 @@ from ..planner.user_tables import layout_of
 from ..problem import HOST, PRECISIONS, Device, Grouping, Problem, device_for
 from ..problem.activations import ACTIVATIONS_BY_NAME
 from ..problem.dense import dense_problem
+from ..problem.description import in_parts
+from ..problem.operands import MOST_PARTS
 from ..types import ActivationKind, ElementKind
 
 TypeName = str | torch.dtype | ElementKind
@@ -45,7 +47,7 @@ CHOICES: Mapping[str, Collection[str]] = {
     "grouping": tuple(str(grouping) for grouping in Grouping if grouping is not Grouping.NONE),
     "activation": ACTIVATIONS_BY_NAME.keys(),
 }
-SMALLEST: Mapping[str, int] = {"m": 1, "n": 1, "k": 0, "batch": 1, "groups": 0, "scale_group": 0}
+SMALLEST: Mapping[str, int] = {"m": 1, "n": 1, "k": 0, "batch": 1, "groups": 0, "scale_group": 0, "parts": 1}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +75,8 @@ class Shape:
     gated: bool = False
     preactivation: bool = False
     derivative: bool = False
+    row_sums: bool = False
+    parts: int = 1
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -85,6 +89,12 @@ class Shape:
             raise InvalidProblemError(f"bias_dtype = {self.bias_dtype} needs bias to be set")
         if self.precision and self.dtype != "f32":
             raise InvalidProblemError(f"precision = {self.precision} is for dtype f32, not for {self.dtype}")
+        most = 1 if self.groups or self.derivative or self.c else 2 if self.gated else min(self.batch, MOST_PARTS)
+        if self.parts > most:
+            raise InvalidProblemError(
+                f"parts = {self.parts} is more than {most}: there may be two if gated, or else up to {MOST_PARTS} "
+                "and no more than the batch; with groups, c or a derivative there is one"
+            )
         problem = self.problem(HOST)
         if _needs_result_type(problem) and not self.out_dtype:
             raise InvalidProblemError("an integer product with an epilogue must name its out_dtype")
@@ -92,7 +102,8 @@ class Shape:
     def problem(self, device: Device | torch.device | str | None = None) -> Problem:
         """The product on densely stored operands; by default on the current GPU, or the host where there is none."""
         a_kind, b_kind = self._kind(self.dtype), self._kind(self.b_dtype or self.dtype)
-        return dense_problem(
+        side_by_side = self.parts > 1 and not self.gated
+        problem = dense_problem(
             device if isinstance(device, Device) else device_for(device),
             a_kind,
             b_kind,
@@ -100,7 +111,7 @@ class Shape:
             self.n,
             self.k,
             layout=self.layout,
-            batch=self.groups or self.batch,
+            batch=1 if side_by_side else self.groups or self.batch,
             out_dtype=_RESULT_TYPES.get(str(self.out_dtype)),
             bias=_RESULT_TYPES.get(str(self.bias_dtype), _usual_bias(a_kind)) if self.bias else None,
             activation=self.activation,
@@ -112,7 +123,10 @@ class Shape:
             grouping=Grouping(self.grouping) if self.groups else Grouping.NONE,
             preactivation=self.preactivation,
             derivative=self.derivative,
+            row_sums=self.row_sums,
         )
+        parts = (self.batch - self.parts + 1 if side_by_side else 1, *[1] * (self.parts - 1))
+        return in_parts(problem, self.n, parts) if side_by_side else problem._replace(parts=parts * (self.parts > 1))
 
     @classmethod
     def of(cls, problem: Problem) -> "Shape":
@@ -141,6 +155,8 @@ class Shape:
             gated=problem.gated or problem.derivative == "gated",
             preactivation=problem.preactivation is not None,
             derivative=bool(problem.derivative),
+            row_sums=problem.row_sums is not None,
+            parts=len(problem.parts) or 1,
         )
 
     def __repr__(self) -> str:

@@ -5,8 +5,10 @@ import torch
 
 import baracuda_triton as bt
 from baracuda_triton.functional.activations import activate
-from baracuda_triton.planner import forced
+from baracuda_triton.planner import forced, plan_for
+from baracuda_triton.planner.warming import kernels_of
 from baracuda_triton.reference import assert_within_bound
+from baracuda_triton.tuning.shape_lists import read_shapes
 from tests.support.cases import Family
 from tests.support.paths import config_for
 
@@ -138,7 +140,7 @@ def test_gradients_of_siblings(device, used, autocast):
     weights, biases = layers(device, (128, 64, 64), dtype=dtype, requires_grad=True)
     x = torch.randn(2, 9, K).to(device, dtype).requires_grad_()
     with torch.autocast(device.type, BF16, enabled=autocast):
-        ours = bt.linear(x, weights, biases)
+        ours = bt.linear(x * 1, weights, biases)
     assert len({y.grad_fn for y in ours}) == 1
     theirs, leaves = [stock(x, *part) for part in zip(weights, biases, strict=True)], [x, *weights, *biases]
     assert_near(*(gradients([results[index] for index in used], leaves) for results in (ours, theirs)))
@@ -197,3 +199,69 @@ def test_an_mlp_is_one_node_with_gradients_of_any_order(device, activation):
     inputs = (x, *mlp.parameters())
     assert torch.autograd.gradcheck(lambda x, *_: mlp(x), inputs, fast_mode=True)
     assert torch.autograd.gradgradcheck(lambda x, *_: mlp(x), inputs, fast_mode=True)
+
+
+def test_siblings_of_a_plain_input_each_have_a_backward_pass(device):
+    weights, _ = layers(device, (64, 64), requires_grad=True)
+    x = torch.ones(2, K, device=device, dtype=BF16)
+    results, [problem] = launches(lambda: bt.linear(x, weights))
+    for result, weight in zip(results, weights, strict=True):
+        result.sum().backward()
+        assert problem.parts and (weight.grad == 2).all()
+
+
+def test_the_hooks_of_an_unused_sibling_do_not_run(device):
+    (weights, _), seen = layers(device, (64, 64), requires_grad=True), []
+    for weight in weights:
+        weight.register_hook(seen.append)
+    bt.linear(torch.ones(2, K, device=device, dtype=BF16, requires_grad=True) * 1, weights)[0].sum().backward()
+    assert [(grad == 2).all() for grad in seen] == [True]
+
+
+def test_a_frozen_mlp_does_not_hold_its_input(device):
+    mlp, x = bt.nn.GatedMLP(16, 16, device=device).requires_grad_(False), torch.randn(2, 16, device=device)
+    [expected] = torch.autograd.grad((x.requires_grad_() + mlp(x)).sum(), x)
+    h = x * 1
+    h += mlp(h)
+    torch.testing.assert_close(torch.autograd.grad(h.sum(), x)[0], expected)
+
+
+def test_a_preactivation_that_the_next_layer_holds_is_not_overwritten(device):
+    (up, down), _ = layers(device, (K, K), dtype=torch.float32, requires_grad=True)
+    hidden = bt.linear(torch.ones(2, K, device=device), up, activation="gelu")
+    y = bt.linear(hidden, down)
+    hidden.sum().backward()
+    y.sum().backward(inputs=[down])
+    torch.testing.assert_close(down.grad, hidden.sum(0).expand(K, K))
+
+
+def test_a_layer_with_no_inputs_has_its_biass_gradient(device):
+    weight, bias = (torch.ones(shape, device=device, requires_grad=True) for shape in ((8, 0), 8))
+    bt.linear(torch.ones(3, 0, device=device), weight, bias).sum().backward()
+    assert (bias.grad == 3).all()
+
+
+@pytest.mark.parametrize("activation", [kind.value for kind in bt.ActivationKind])
+@pytest.mark.parametrize("listed", [False, True])
+def test_every_activations_gradient(device, activation, listed):
+    a, b = (torch.randn(shape, device=device, requires_grad=True) for shape in ((3, 16), (16, 8)))
+    options = {"activation": activation, "gated": activation == "clamped_swiglu"}
+    ours = bt.grouped_gemm([a], [b], **options)[0] if listed else bt.gemm(a, b, **options)
+    expected = gradients([activate(a @ b, activation, options["gated"])], [a, b])
+    torch.testing.assert_close(gradients([ours], [a, b]), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_shape_list_names_the_kernels_of_joined_products(mock_gpu, tmp_path):
+    def step():
+        weights, biases = layers("cpu", (128, 64, 64), k=128, requires_grad=True)
+        x = torch.empty(48, 128, dtype=BF16, requires_grad=True)
+        hidden = bt.linear(x, weights[1:], biases[1:], gated=True, activation="silu")
+        results = [*bt.linear(x, weights, biases), bt.linear(hidden, weights[0][:, :64].contiguous())]
+        torch.autograd.backward(results, [torch.empty_like(y) for y in results])
+
+    with bt.record_shapes(tmp_path / "shapes.csv") as problems:
+        step()
+    for problem in (x for x in problems if x.parts or x.derivative or (x.row_sums and x.a.col_stride == x.m)):
+        assert (shape := bt.Shape.of(problem)) in read_shapes(tmp_path / "shapes.csv")
+        assert kernels_of([plan_for(shape.problem(mock_gpu.card))]) == kernels_of([plan_for(problem)])
+    assert {len(x.parts) for x in problems} == {0, 2, 3}

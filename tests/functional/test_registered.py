@@ -88,6 +88,7 @@ def test_it_compiles_and_a_new_source_is_a_new_kernel(gpu, config):
         (("My own", bounded, bounded, definition), "lower-case"),
         (("own", definition, bounded, definition), "@triton.jit"),
         (("own", bounded, bounded, torch.sum), "same shape"),
+        (("own", bounded, bounded, lambda x: (x > 0).to(x.dtype)), "differentiate"),
         (("bounded", bounded, bounded, torch.sin), "other values"),
     ],
 )

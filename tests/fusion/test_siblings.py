@@ -51,3 +51,15 @@ def test_a_hook_on_one_still_changes_its_result(tmp_path, device):
     for model in (ours, stock):
         model.b.register_forward_hook(lambda layer, inputs, result: result + 1)
     assert joined(ours, stock, device) == 0
+
+
+def test_a_method_between_them_might_change_a_weight(tmp_path, device):
+    stock = wide_model("q = self.a(x); t = self.note(q); k = self.b(x); return t, k", tmp_path, device)
+    assert joined(converted_twin(stock)[0], stock, device) == 0
+
+
+def test_complex_layers_stay_torchs(tmp_path):
+    stock = wide_model(next(iter(BODIES)), tmp_path, "cpu")
+    x = torch.randn(2, WIDTH, dtype=torch.complex64)
+    with pytest.warns(UserWarning, match="Complex modules"):
+        torch.testing.assert_close(*(model.to(x.dtype)(x, x) for model in (converted_twin(stock)[0], stock)))

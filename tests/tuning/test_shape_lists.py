@@ -143,7 +143,7 @@ def test_any_damage_gives_shapes_or_a_message_with_the_files_name(path, at, lost
 
 def values_of(field):
     if field.name in CHOICES:
-        return st.sampled_from(CHOICES[field.name])
+        return st.sampled_from(list(CHOICES[field.name]))
     return st.booleans() if field.type is bool else st.sampled_from([1, 32])
 
 

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .guards import Known, is_layer
+from .guards import SCALARS, Known, is_layer
 from .products import Input, Product, Siblings, Tree, epilogues_in, products_in
 from .siblings import sibling_calls
 from .source import parsed
@@ -133,18 +133,24 @@ class Rewriter:
 
     def _sibling_calls(self, block: Block, after: Block, roots: Mapping[str, Any]) -> list[tuple[int, ast.Call]]:
         """Up to the first statement that has a fusion of its own."""
-        code = self._function.__code__
-        variables = {*code.co_varnames, *code.co_cellvars, *code.co_freevars} - set(roots)
         calls = sibling_calls(
             block[:_MAX_STATEMENTS],
             lambda call: self._layer_calls([call], roots) is not None,
-            lambda name: name in variables or name.startswith(_TEMPORARY),
+            lambda dotted: self._is_harmless(dotted, roots),
         )
         later = range(1, calls[-1][0] + 1 if calls else 0)
         end = next((index for index in later if self._best(block[index:], after, roots)), _MAX_STATEMENTS)
         calls = [call for call in calls if call[0] < end]
         rebinds = calls and any(_assigned(statement) & set(roots) for statement in block[: calls[-1][0]])
         return calls if len(calls) > 1 and not rebinds else []
+
+    def _is_harmless(self, dotted: str, roots: Mapping[str, Any]) -> bool:
+        """Whether it is a global, or the module's own child or number: not a variable, and no method of the module."""
+        (name, _, attribute), code = dotted.partition("."), self._function.__code__
+        if name in roots:
+            own = vars(roots[name])
+            return attribute in own["_modules"] or (attribute in own and type(own[attribute]) in SCALARS)
+        return not (name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars) or name.startswith(_TEMPORARY))
 
     def _layer_calls(self, calls: Sequence[ast.Call], roots: Mapping[str, Any]) -> Window | None:
         """None unless each is one layer's product of a variable, and nothing else."""

@@ -1,6 +1,7 @@
 """Finding, in a few plain assignments, calls that all take the same variable: as the layers of Q, K and V do."""
 
 import ast
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ _VIEWS = ("view", "reshape", "unflatten", "transpose", "permute", "split", "chun
 
 
 def sibling_calls(
-    block: Sequence[ast.stmt], is_layer: Callable[[ast.Call], bool], is_variable: Callable[[str], bool]
+    block: Sequence[ast.stmt], is_layer: Callable[[ast.Call], bool], is_harmless: Callable[[str], bool]
 ) -> list[tuple[int, ast.Call]]:
     """Each with its statement's index. They can all run before the first statement: nothing up to the last of them is
     given a value from before it, which might share their input's memory, except as a shape."""
@@ -29,7 +30,7 @@ def sibling_calls(
         stores = [
             x for target in statement.targets for x in ast.walk(target) if not isinstance(x, ast.Tuple | ast.Store)
         ]
-        if any(is_variable(x) and x not in fresh for x in _given(statement.value, calls)):
+        if not all(is_harmless(x) or x.partition(".")[0] in fresh for x in _given(statement.value, calls)):
             break
         if not all(isinstance(x, ast.Name) for x in stores):
             break
@@ -51,12 +52,12 @@ def _calls_of_a_name(node: Any) -> Iterator[ast.Call]:
 
 
 def _given(node: Any, calls: Sequence[ast.Call]) -> Iterator[str]:
-    """The names whose values an expression passes on, other than to those calls or as sizes."""
+    """The dotted names whose values an expression passes on, other than to those calls or as sizes."""
     match node:
-        case ast.Name(name):
-            yield name
         case ast.Attribute(ast.Name(), name) if name in _PROPERTIES:
             pass
+        case ast.Name() | ast.Attribute() if re.fullmatch(r"[\w.]+", dotted := ast.unparse(node)):
+            yield dotted
         case ast.Call(ast.Attribute(receiver, name), arguments, []) if name in _VIEWS:
             sizes = [x.value if isinstance(x, ast.Starred) else x for x in arguments]
             for part in (receiver, *(x for x in sizes if not isinstance(x, ast.Name))):
