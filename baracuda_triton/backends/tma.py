@@ -161,6 +161,8 @@ def obstacle(loop: MainLoop) -> str | None:
     most = 128 * 128 if spec.ieee else 64 * 128 if config.warps != 8 else 64 * 192 if promotes(problem) else 128 * 192
     if mma_m * mma_n > most:
         return "the accumulators would not fit in registers"
+    if problem.derivative == "gated" and mma_m * mma_n > 128 * 128:
+        return "gate and up would leave it too few registers and stages"
     if problem.gated and (config.swap or mma_n % (32 if spec.b_k_major else 128)):
         return "gate and up must lie in one thread's registers, and each be whole boxes of B"
     if problem.preactivation and (problem.preactivation.dtype != problem.d.dtype or scratch_bytes(problem)):

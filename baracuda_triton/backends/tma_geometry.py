@@ -174,9 +174,10 @@ def geometry(loop: MainLoop) -> TmaSpec:
     """The fields that decide whether a config fits, and what it costs."""
     problem, config, b = loop.problem, loop.config, loop.b.read
     gated = problem.gated and loop.is_final
-    looped = loop.is_final and (problem.activation in _LONG_ACTIVATIONS or bool(problem.derivative))
+    derives = loop.is_final and bool(problem.derivative)
+    looped = loop.is_final and problem.activation in _LONG_ACTIVATIONS and not derives
     mma_m, mma_n = config.mma_shape
-    widest = 32 if looped and problem.derivative else 64 if looped else 128  # as registers allow
+    widest = 32 if derives else 64 if looped else 128  # as registers allow
     # The largest tiles need the shared memory for their stages.
     nbytes = 128 if mma_m * mma_n <= 128 * 128 * (1 if config.pingpong else config.warps // 4) else 64
     unaligned = problem.d.col_stride == 1 and store_vector(problem, problem.d, problem.width) == 1

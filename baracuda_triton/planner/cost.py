@@ -4,6 +4,7 @@ What does not change with a layer's rows is worked out once, as a `Profile`. The
 one pass predicts every config at many sizes.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,8 @@ _COPY_START_US, _COPY_US_PER_MB = 1.5, 0.4
 _SUM_START_US, _SUM_US_PER_MB, _SUM_US_PER_SLICE = 1.3, 0.45, 0.07
 _DRIFT_STEPS = 512  # over so many, blocks that share an operand drift apart, and find less of it in L2
 _SMALL_MB = 6.5  # operands that arrive without queueing in memory
+# Against rows that are aligned to 16 bytes: those aligned to more, and a tile that takes part of a line of each.
+_OFF_LINE, _PART_OF_A_LINE = {CACHE_LINE: 0, 64: 0.18, 32: 0.35}, 0.25
 _SEARCH_US = 0.7  # to find a tile's group
 _ACTIVATION_WEIGHT: dict[Any, float] = {
     None: 0.0,
@@ -124,9 +127,8 @@ def profile_of(loop: MainLoop) -> Profile:
         size, share = x.read.layout.dtype.itemsize, rows / (config.tile_m + config.tile_n)
         run = CACHE_LINE if x.read.k_major else rows * size
         misfit += share * ((x.vectorised and not x.fast) + (run < CACHE_LINE // 2))
-        off_line += share * bool(
-            max(x.read.layout.strides[:2]) * size % CACHE_LINE or (not x.read.k_major and run % CACHE_LINE)
-        )
+        of_rows = _OFF_LINE.get(math.gcd(max(x.read.layout.strides[:2]) * size, CACHE_LINE), 1)
+        off_line += share * (of_rows or _PART_OF_A_LINE * (run % CACHE_LINE > 0))
         transposed += share * (not x.read.k_major)
         if not x.vectorised:  # its elements load one by one, and below 4 bytes without `cp.async`
             each_thread = (config.tile_m + config.tile_n) * config.tile_k / x.read.kind.packing / (32 * config.warps)

@@ -29,9 +29,8 @@ _FIRST_OCTAVE = (*range(1, 17), *range(32, 513, 16))  # tiles' sides are 1, 8 or
 _BUCKETS_AN_OCTAVE = 32
 _TYPICAL_SIZE = 1024
 # Up to the last of these sizes, a layer keeps to the few configs that serve them best, so that it compiles few kernels.
-_PROBES = np.array(
-    [1, 4, 8, 16, 32, 48, 64, 96, *(eighths << bit for bit in range(4, 9) for eighths in range(8, 16)), 4096.0]
-)
+_SIZES = [1, 4, 8, 16, 32, 48, 64, 96, *(eighths << bit for bit in range(4, 9) for eighths in range(8, 16)), 4096]
+_PROBES = np.array([1 << bit for bit in range(4, 13)] * 2 + _SIZES, dtype=float)  # powers of two are the commonest
 _SHORTLIST, _OFF_THE_LIST = 11, 1.3  # how many; and the factor on the others' estimates
 _INVARIANT_ROWS = 256  # batch-invariant plans are chosen as if for this many rows, and `_TYPICAL_SIZE` for N or K
 _layers: PlanCache["LayerChoices"] = PlanCache(512)

@@ -96,5 +96,12 @@ def _stand_in(stride: int, itemsize: int) -> int:
 
 
 def _off_line(stand_in: int, stride: int, itemsize: int) -> int:
-    """Aligned rows that start within a cache line take longer to load."""
-    return stand_in + ALIGNMENT // itemsize * (stand_in == _TYPICAL_STRIDE and stride * itemsize % CACHE_LINE != 0)
+    """Aligned rows that start within a cache line take longer to load, by how finely they are aligned."""
+    if stand_in != _TYPICAL_STRIDE:
+        return stand_in
+    return (
+        stand_in
+        + next(unit for unit in (CACHE_LINE, 64, 32, ALIGNMENT) if stride * itemsize % unit == 0)
+        % CACHE_LINE
+        // itemsize
+    )

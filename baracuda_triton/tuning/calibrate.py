@@ -218,7 +218,7 @@ def prior_coefficients(family: str, tile: Config) -> Coefficients:
         drift=0.02,
         outside=(fetch / step) ** 4 if prior.fetches_outside else 0.05,
         misfit=0.5 if prior.fetches_outside else 1.5,
-        off_line=0.3 * (fetch / step) ** 2 / (tile.cluster_m * tile.cluster_n),
+        off_line=0.4 * (fetch / step) ** 2 / (tile.cluster_m * tile.cluster_n),
         transposed=0.02,
         unaligned=area / 15e3,
         passes=1,
