@@ -253,7 +253,8 @@ def test_a_large_bias_gradient_is_a_product(random, monkeypatch, dtype):
     tensors = leaves(random, torch.bfloat16, x=(2, 16, 64), weight=(128, 64)) | leaves(random, dtype, bias=(128,))
     with recording() as problems:
         assert_same_gradients(bt.linear, torch_linear, **tensors, activation="gelu")
-    assert (1, 128, 32) in [(problem.m, problem.n, problem.k) for problem in problems]
+    sums = {(problem.m, problem.n, problem.k, problem.row_sums is not None) for problem in problems}
+    assert ((128, 64, 32, True) if dtype is torch.bfloat16 else (1, 128, 32, False)) in sums
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -25,7 +25,7 @@ def test_linear_fuses_its_epilogue(device, activation, gated):
 
 
 @pytest.mark.parametrize(
-    ("options", "message"), [({"activation": "tanh"}, "'tanh'.*relu, gelu"), ({"gated": True}, "is 3 and must be even")]
+    ("options", "message"), [({"activation": "mish"}, "'mish'.*relu, gelu"), ({"gated": True}, "is 3 and must be even")]
 )
 def test_bad_options_are_refused_when_the_layer_is_made(options, message):
     with pytest.raises(InvalidProblemError, match=message):

@@ -28,7 +28,7 @@ def ragged_plans():
                 config.tile_m + 5, config.tile_n + 5, family.depth_for(config, 2 * config.tile_k + 5)
             )
             m, n = 1 if config.tile_m == 1 else m, 1 if config.tile_n == 1 else n
-            batch = 2 if family.grouping is Grouping.NONE else 3
+            batch = 1 if family.features.get("row_sums") else 2 if family.grouping is Grouping.NONE else 3
             yield plan_with(family.problem(device, m, n, k, batch=batch), config)
 
 
