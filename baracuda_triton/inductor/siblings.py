@@ -57,8 +57,13 @@ def _can_follow(first: Node, node: Node) -> bool:
     (a, _, _, first_bias), (other, b, _, bias) = (split_arguments(x.args)[0][:4] for x in (first, node))
     same = _source(a) is _source(other) and are_equal(value(a).shape, value(other).shape)
     alike = value(a).dtype == value(other).dtype and (bias is None) == (first_bias is None)
-    mutates = any(first < x < node and x.op == "call_function" and x.is_impure() for x in first.graph.nodes)
-    return same and alike and not mutates and all(_made_after(x, first) is not None for x in (b, bias) if x)
+    movable = same and alike and all(_made_after(x, first) is not None for x in (b, bias) if x)
+    return movable and not any(x.is_impure() for x in _between(first, node))
+
+
+def _between(first: Node, last: Node) -> Iterator[Node]:
+    while (first := first.next) is not last:
+        yield first
 
 
 def _source(node: Any) -> Node:

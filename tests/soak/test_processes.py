@@ -55,7 +55,15 @@ def test_operands_at_the_ends_of_their_allocations(shard):
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_under_compute_sanitizer(tool, shard):
     # racecheck reports a race in the code by which Triton hands the TMA kernel's warps their roles, across a barrier.
-    names = ["pointer_gemm", "reduce", "pack", "maxima", "sum_rows", "multistage_gemm", *["tma_gemm"] * (tool == "memcheck")]
+    names = [
+        "pointer_gemm",
+        "reduce",
+        "pack",
+        "maxima",
+        "sum_rows",
+        "multistage_gemm",
+        *["tma_gemm"] * (tool == "memcheck"),
+    ]
     ours = [f"--kernel-name=kne={name}" for name in names]
     # cuda-bindings asks the driver for functions newer than it. A failure of one of our own calls raises.
     options = ["--error-exitcode", "1", "--report-api-errors", "no"]

@@ -23,6 +23,7 @@ from .products import Input, Product, Siblings, Tree, epilogues_in, products_in
 from .siblings import sibling_calls
 from .source import parsed
 from .symbolic import Evaluator, Formula, LongChainError, NotFusableError, Scope
+from .syntax import assigned_in, first_evaluated, is_expression, is_load, is_read, names_in, with_replaced
 
 SITES = "__fusions__"  # the rewritten method's name for its sites
 _TEMPORARY = "__input"
@@ -82,12 +83,12 @@ class Window(Evaluator, Scope):
         try:
             value = super().evaluate(node, scope)
         except NotFusableError:
-            if started or self._keeps_order or _names(node) & set(self.variables) or not _is_expression(node):
+            if started or self._keeps_order or names_in(node) & set(self.variables) or not is_expression(node):
                 raise
             self.guards, self.inputs, self.layers, self.results = guards, inputs, [], 0
             return self._input(node)
         self.results += isinstance(value, Formula)
-        self._keeps_order |= isinstance(node, ast.Subscript) and not _is_load(node)
+        self._keeps_order |= isinstance(node, ast.Subscript) and not is_load(node)
         return value
 
     def _input(self, node: ast.expr) -> Input:
@@ -141,7 +142,7 @@ class Rewriter:
         later = range(1, calls[-1][0] + 1 if calls else 0)
         end = next((index for index in later if self._best(block[index:], after, roots)), _MAX_STATEMENTS)
         calls = [call for call in calls if call[0] < end]
-        rebinds = calls and any(_assigned(statement) & set(roots) for statement in block[: calls[-1][0]])
+        rebinds = calls and any(assigned_in(statement) & set(roots) for statement in block[: calls[-1][0]])
         return calls if len(calls) > 1 and not rebinds else []
 
     def _is_harmless(self, dotted: str, roots: Mapping[str, Any]) -> bool:
@@ -232,13 +233,13 @@ class Rewriter:
         """Those that start with the block's first statement, from the shortest."""
         for length, last in enumerate(block[:_MAX_STATEMENTS], 1):
             before, later = block[: length - 1], block[length:] + after
-            for expression in reversed(_first_evaluated(last)):
+            for expression in reversed(first_evaluated(last)):
                 if window := self._executed(before, roots):
                     yield from self._candidate(window, length, last, expression, later)
             window = self._executed([*before, last], roots)
             if not window or not window.layers:
                 return
-            live = [name for name in window.variables if _is_read(name, later)]
+            live = [name for name in window.variables if is_read(name, later)]
             if len(live) == 1 and not isinstance(last, ast.Assign):
                 kept = parsed(f"{live[0]} = {live[0]}", last)
                 yield from self._candidate(window, length, kept, kept.value, later)
@@ -259,9 +260,9 @@ class Rewriter:
             raise
         except NotFusableError:
             return
-        rest = [_replaced(last, part, ast.Constant(None)), *later]
+        rest = [with_replaced(last, part, ast.Constant(None)), *later]
         whole = sorted(product.layer for product in products_in(tree)) == list(range(len(window.layers)))
-        if whole and all(window.is_private(name) and not _is_read(name, rest) for name in window.variables):
+        if whole and all(window.is_private(name) and not is_read(name, rest) for name in window.variables):
             yield Candidate(window, tree, length, last, part)
 
     def _branch(self, found: Candidate, statements: Block, after: Block, roots: Mapping[str, Any]) -> ast.stmt:
@@ -272,65 +273,8 @@ class Rewriter:
             self.epilogues += [(each, epilogue) for each in self._looped.get(layer, [layer])]
         call = parsed(f"{run}())", found.replaced).value
         call.args[1].elts = window.inputs
-        branch.body = self.rewrite([_replaced(found.last, found.replaced, call)], after, roots)
-        assigned = _assigned(found.last)
+        branch.body = self.rewrite([with_replaced(found.last, found.replaced, call)], after, roots)
+        assigned = assigned_in(found.last)
         branch.body += [parsed(f"{name} = None", found.last) for name in window.variables if name not in assigned]
         branch.orelse = self.rewrite(statements, after, roots, below=found.gain)
         return ast.fix_missing_locations(branch)
-
-
-def _first_evaluated(statement: ast.stmt) -> list[ast.expr]:
-    """The statement's value, and its parts that only names and callees come before, from the outermost."""
-    node: Any = statement.value if isinstance(statement, ast.Assign | ast.Return) else None
-    found = []
-    while node and _is_expression(node):
-        found.append(node)
-        match node:
-            case ast.Call(callee, arguments, keywords):
-                parts = [callee] * (not _is_load(callee)) + arguments + [keyword.value for keyword in keywords]
-            case ast.BinOp() | ast.Tuple() | ast.Attribute() | ast.Subscript() | ast.UnaryOp():
-                parts = [part for part in ast.iter_child_nodes(node) if isinstance(part, ast.expr)]
-            case _:
-                parts = []
-        node = next((part for part in parts if not isinstance(part, ast.Name | ast.Constant)), None)
-    return found
-
-
-def _is_load(node: ast.expr) -> bool:
-    if isinstance(node, ast.Subscript):
-        return _is_load(node.value) and isinstance(node.slice, ast.Constant)
-    return _is_load(node.value) if isinstance(node, ast.Attribute) else isinstance(node, ast.Name | ast.Constant)
-
-
-def _is_expression(node: ast.expr) -> bool:
-    """Whether it can be moved into a tuple, and binds no name."""
-    binds = any(isinstance(x, ast.NamedExpr | ast.Yield | ast.YieldFrom) for x in ast.walk(node))
-    return not binds and not isinstance(node, ast.Starred | ast.Slice)
-
-
-def _assigned(statement: ast.stmt) -> set[str]:
-    return {ast.unparse(x) for x in ast.walk(statement) if isinstance(getattr(x, "ctx", None), ast.Store)}
-
-
-def _names(node: ast.AST) -> set[str]:
-    return {x.id for x in ast.walk(node) if isinstance(x, ast.Name)}
-
-
-def _is_read(name: str, statements: Sequence[ast.stmt]) -> bool:
-    """Whether they might use the variable's present value."""
-    may_be_skipped = False
-    for statement in statements:
-        nodes = list(ast.walk(statement))
-        stores = {x for x in nodes if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)}
-        stores -= {x.target for x in nodes if isinstance(x, ast.AugAssign)}
-        if any(isinstance(x, ast.Name) and x not in stores and x.id in (name, "locals", "vars", "eval") for x in nodes):
-            return True
-        may_be_skipped |= any(isinstance(x, ast.Break | ast.Continue) for x in nodes)
-        overwrites = isinstance(statement, ast.Assign) and name in map(ast.unparse, statement.targets)
-        if not may_be_skipped and (overwrites or isinstance(statement, ast.Return)):
-            return False
-    return False
-
-
-def _replaced(statement: ast.stmt, old: ast.expr, new: ast.expr) -> ast.stmt:
-    return copy.deepcopy(statement, {id(old): new})
