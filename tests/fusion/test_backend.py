@@ -80,6 +80,7 @@ def test_options_and_a_users_own_pass_reach_inductor(device):
 
     class Own(CustomGraphPass):
         def __call__(self, graph):
+            assert not torch._inductor.config.shape_padding
             seen.extend(node.target for node in graph.nodes)
 
         def uuid(self):
