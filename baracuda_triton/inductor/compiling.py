@@ -61,7 +61,9 @@ def backend(
 
     inductor = torch._TorchCompileInductorWrapper(mode, options, None)
     inductor.config[_PASS] = ProductPass(inductor.config.get(_PASS, getattr(config, _PASS)), tuple(_reports))
-    inductor.config.setdefault("shape_padding", False)  # it pads for cuBLAS's sake, and so parts products from epilogues
+    inductor.config.setdefault(
+        "shape_padding", False
+    )  # it pads for cuBLAS's sake, and so parts products from epilogues
     return inductor(graph, inputs)
 
 
