@@ -44,6 +44,11 @@ class Options(NamedTuple):
         return self.gated or self.activation is not None
 
     @property
+    def without_activation(self) -> "Options":
+        """Those of the product that gives the preactivation."""
+        return self._replace(activation=None, gated=False)
+
+    @property
     def needs_preactivation(self) -> bool:
         """Whether the gradient needs what the activation was given, and not just its result."""
         return self.gated or not (self.activation is None or ACTIVATIONS[self.activation].from_result)

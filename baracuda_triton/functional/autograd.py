@@ -157,13 +157,10 @@ class Product(torch.autograd.Function):
         tensors, alpha, beta, gradients, owns, run, first = arguments[-1]
         results = run(first, alpha, beta)
         kept = type(results) is tuple
-        x = (
-            results[gradients.options.needs_preactivation]
-            if kept
-            else results
-            if gradients.options.activation
-            else None
-        )
+        if kept:
+            x = results[1] if gradients.options.needs_preactivation else results[0]
+        else:
+            x = results if gradients.options.activation else None
         offered = arguments[len(DIFFERENTIABLE) : -1]
         ctx.save_for_backward(x, *offered, *gradients.to_save(tensors, ctx.needs_input_grad))
         ctx.set_materialize_grads(False)

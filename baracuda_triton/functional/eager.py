@@ -157,7 +157,7 @@ def describe_call(
     as_stored, operands, home = operands, untransposed(operands, options), real.a.device
     derived = options
     if purpose == "derive":
-        options = options._replace(activation=None, gated=False)
+        options = options.without_activation
         signature = signature_of(operands._replace(c=None), alpha, beta, with_precision(options))
         signature = signature._replace(shape=derived_shape(signature, operands.c, derived.gated))
     else:

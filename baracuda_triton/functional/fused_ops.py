@@ -9,7 +9,7 @@ from .activations import through_activation
 from .api import gemm
 from .arguments import Options
 from .autograd import run_directly
-from .ops import library, plain
+from .ops import define, plain
 
 _NO_TERMS = (None,) * 4
 
@@ -40,16 +40,10 @@ def _fake_row_sums(a: Tensor, b: Tensor, out_dtype: torch.dtype | None) -> tuple
     return a.new_empty(a.shape[0], b.shape[1], dtype=out_dtype), a.new_empty(a.shape[0], dtype=out_dtype)
 
 
-_OPERATORS: dict[str, Any] = {
-    "gemm_parts(Tensor a, Tensor[] b, Tensor?[] bias, str? activation, bool gated) -> Tensor[]": (_parts, _fake_parts),
-    "gemm_derivative(Tensor a, Tensor b, Tensor x, str activation) -> Tensor": (
-        _derivative,
-        lambda a, b, x, activation: x.new_empty(x.shape),
-    ),
-    "gemm_and_row_sums(Tensor a, Tensor b, ScalarType? out_dtype) -> (Tensor, Tensor)": (_row_sums, _fake_row_sums),
-}
-for _schema, (_real, _fake) in _OPERATORS.items():
-    _name = library.define(_schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order))
-    library.impl(_name, _real, "CPU")
-    library.impl(_name, _real, "CUDA")
-    torch.library.register_fake(f"baracuda_triton::{_name}", _fake, lib=library)
+def _fake_derivative(a: Tensor, b: Tensor, x: Tensor, activation: str) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+define("gemm_parts(Tensor a, Tensor[] b, Tensor?[] bias, str? activation, bool gated) -> Tensor[]", _parts, _fake_parts)
+define("gemm_derivative(Tensor a, Tensor b, Tensor x, str activation) -> Tensor", _derivative, _fake_derivative)
+define("gemm_and_row_sums(Tensor a, Tensor b, ScalarType? out_dtype) -> (Tensor, Tensor)", _row_sums, _fake_row_sums)

@@ -18,7 +18,7 @@ from .parts import find_joint_call, inputs_of, run_joint
 
 _PRECISION = Options._fields.index("precision")
 _INPUTS = len(DIFFERENTIABLE)  # that the node has for each product
-_SAVED = 5  # see `Gradients.to_save`
+_SAVED = 2 + len(INPUTS) - len(DIFFERENTIABLE)  # see `Gradients.to_save`
 
 
 class Down(NamedTuple):
@@ -140,7 +140,7 @@ def _chunks(items: Sequence[Any], size: int) -> list[Any]:
 
 def _hidden_values(inputs: Sequence[Any], options: Options) -> tuple[Tensor, Tensor]:
     """What an MLP keeps for its activation's derivative, and that activation's result, with their own gradients."""
-    plain = options._replace(activation=None, gated=False)
+    plain = options.without_activation
     x = torch.cat([multiply(tuple(each), 1.0, 1.0, plain) for each in _chunks(inputs, len(INPUTS))], -1)
     hidden = activate(x, options.activation, options.gated)
     return x if options.needs_preactivation else hidden, hidden

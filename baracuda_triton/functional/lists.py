@@ -181,7 +181,7 @@ class ListProduct(torch.autograd.Function):
         options, alpha, beta, needs, rules = ctx.recipe
         groups = [Operands(*tensors) for tensors in _in_groups(ctx.saved_tensors)]
         if options.nonlinear:
-            plain = options._replace(activation=None, gated=False)
+            plain = options.without_activation
             inputs = _call(groups, alpha, beta, plain if options.needs_preactivation else options)
             grads = tuple(map(Gradients.through_activation, rules, grads, inputs))
         each = list(zip(rules, grads, groups, strict=True))

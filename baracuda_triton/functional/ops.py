@@ -33,14 +33,18 @@ _AUTOCAST_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU).add(t
 library = torch.library.Library("baracuda_triton", "DEF")
 
 
-def register(name: str, schema: str, real: Any, fake: Any, autograd: Any, *, cast: Callable, flops: Callable) -> None:
-    """`Library` costs a fifth of `custom_op`'s time a call, and lets the autograd kernel choose its own forward."""
+def define(schema: str, real: Any, fake: Any) -> None:
     # A compiler may choose other strides than eager mode would: the kernels take any, but are fast on these.
-    library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order))
+    name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order))
     library.impl(name, real, "CPU")
     library.impl(name, real, "CUDA")
-    library.impl(name, autograd, "Autograd")
     torch.library.register_fake(f"baracuda_triton::{name}", fake, lib=library)
+
+
+def register(name: str, schema: str, real: Any, fake: Any, autograd: Any, *, cast: Callable, flops: Callable) -> None:
+    """`Library` costs a fifth of `custom_op`'s time a call, and lets the autograd kernel choose its own forward."""
+    define(name + schema, real, fake)
+    library.impl(name, autograd, "Autograd")
     operator = getattr(torch.ops.baracuda_triton, name)
     register_flop_formula(operator, get_raw=True)(flops)
 

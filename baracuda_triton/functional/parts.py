@@ -57,7 +57,7 @@ def _describe_joint(
     """Each part is described as a product of its own, and those are joined."""
     options, left = checked_options(fields), iter(numbers)
     own = [[] if x is None else list(itertools.islice(left, 2 * stored(x).dim())) for x in tensors]
-    plain, described = options._replace(activation=None, gated=False), []
+    plain, described = options.without_activation, []
     for slots in (slots for slots in _SLOTS if tensors[slots[0]] is not None):
         inputs = inputs_of(tensors[0], tuple(tensors[slot] for slot in slots))
         numbers = [number for slot in (0, *slots) for number in own[slot]]

@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from ..functional.activations import activations_with_slope, probe
 from .epilogues import ancestors, is_in_formulas, on_probe
-from .graph import RESHAPES, Step, are_equal, aten, is_contiguous, readers, value
+from .graph import RESHAPES, Step, are_equal, aten, is_contiguous, value
 
 
 class Derivative(NamedTuple):
@@ -56,8 +56,8 @@ def find_row_sums(a: Node, product: Node) -> Node | None:
     if a.target is not aten.permute.default or a.args[1] != [1, 0]:
         return None
     matrix: Any = a.args[0]
-    for user in readers(matrix):
-        if user.target is aten.sum.dim_IntList and user.args[:2] == (matrix, [0]) and user > product:
+    for user in matrix.users:
+        if user.target is aten.sum.dim_IntList and user.args[1] == [0] and user > product:
             return user
     return None
 

@@ -61,9 +61,8 @@ def backend(
 
     inductor = torch._TorchCompileInductorWrapper(mode, options, None)
     inductor.config[_PASS] = ProductPass(inductor.config.get(_PASS, getattr(config, _PASS)), tuple(_reports))
-    inductor.config.setdefault(
-        "shape_padding", False
-    )  # it pads for cuBLAS's sake, and so parts products from epilogues
+    # Inductor pads for cuBLAS's sake, which would part products from their epilogues.
+    inductor.config.setdefault("shape_padding", False)
     return inductor(graph, inputs)
 
 

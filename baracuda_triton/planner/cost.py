@@ -23,11 +23,8 @@ _SMALL_MB = 6.5  # operands that arrive without queueing in memory
 # Against rows that are aligned to 16 bytes: those aligned to more, and a tile that takes part of a line of each.
 _OFF_LINE, _PART_OF_A_LINE = {CACHE_LINE: 0, 64: 0.18, 32: 0.35}, 0.25
 _SEARCH_US = 0.7  # to find a tile's group
-_ACTIVATION_WEIGHT: dict[Any, float] = {
-    None: 0.0,
-    ActivationKind.RELU: 0.1,
-    ActivationKind.RELU2: 0.1,
-}  # against one that takes an exponential
+# Against an activation that takes an exponential.
+_ACTIVATION_WEIGHT: dict[Any, float] = {None: 0.0, ActivationKind.RELU: 0.1, ActivationKind.RELU2: 0.1}
 _NEVER_TRANSPOSED = (MathPrecision.TF32, MathPrecision.INT8, MathPrecision.FP8)
 
 

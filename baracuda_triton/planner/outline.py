@@ -99,9 +99,6 @@ def _off_line(stand_in: int, stride: int, itemsize: int) -> int:
     """Aligned rows that start within a cache line take longer to load, by how finely they are aligned."""
     if stand_in != _TYPICAL_STRIDE:
         return stand_in
-    return (
-        stand_in
-        + next(unit for unit in (CACHE_LINE, 64, 32, ALIGNMENT) if stride * itemsize % unit == 0)
-        % CACHE_LINE
-        // itemsize
-    )
+    # Not `math.gcd`, which would tie a trace to this very stride.
+    alignment = next(unit for unit in (CACHE_LINE, 64, 32, ALIGNMENT) if stride * itemsize % unit == 0)
+    return stand_in + alignment % CACHE_LINE // itemsize

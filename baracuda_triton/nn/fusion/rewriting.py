@@ -161,14 +161,9 @@ class Rewriter:
             trees = [value.tree() for value in values if isinstance(value, Formula)]
         except NotFusableError:
             return None
-        plain = trees == [Product(index, Input(index)) for index in range(len(calls))] and len(window.layers) == len(
-            calls
-        )
-        return (
-            window
-            if plain and all(isinstance(x, ast.Name) and window.is_private(x.id) for x in window.inputs)
-            else None
-        )
+        plain = [Product(index, Input(index)) for index in range(len(calls))]
+        private = all(isinstance(x, ast.Name) and window.is_private(x.id) for x in window.inputs)
+        return window if trees == plain and len(window.layers) == len(calls) and private else None
 
     def _joined(self, statements: Block, calls: list[tuple[int, ast.Call]], roots: Mapping[str, Any]) -> ast.stmt:
         """The calls run first, and the statements take their results."""
